@@ -1,0 +1,101 @@
+"""The Lightning module that pre-trains an event encoder, and what it adds to a checkpoint."""
+
+import inspect
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ddpx.meds.checks import check_integer
+from lightning_ddpx.meds.vocabulary import Vocabulary, describe_difference
+from lightning_ddpx.trainer.module import ContrastiveModule
+
+FORMAT_VERSION = 1
+"""Of `checkpoint["meds"]`. Keys may be added without raising it."""
+
+
+class MEDSContrastiveModule(ContrastiveModule):
+    """Train `encoder` so that a subject's two views match, through a projection head that both views share.
+
+    Args:
+        encoder: Maps an `EventBatch` to [subjects, encoder.width]. Its output is the embedding to use afterwards.
+        vocabulary: The data module's. It is saved in checkpoints, and one saved with another is refused.
+        scheduler: As for `ContrastiveModule`. If it has a `total_steps` parameter that is not yet given, as
+            `warmup_cosine` and `OneCycleLR` do, it is passed the run's number of optimizer steps.
+        config: Settings to record in checkpoints, in JSON's types.
+    """
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        vocabulary: Vocabulary,
+        *,
+        projection_width: int = 64,
+        loss: nn.Module | None = None,
+        optimizer: Callable[..., Optimizer] | None = None,
+        scheduler: Callable[..., Any] | None = None,
+        micro_batch_size: int | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        sized = self._size_scheduler if needs_total_steps(scheduler) else scheduler
+        super().__init__(loss=loss, optimizer=optimizer, scheduler=sized, micro_batch_size=micro_batch_size)
+        width: Any = getattr(encoder, "width", None)
+        check_integer("encoder.width", width, 1)
+        check_integer("projection_width", projection_width, 1)
+        if (size := getattr(encoder, "vocabulary_size", len(vocabulary))) != len(vocabulary):
+            raise ValueError(f"The encoder has vocabulary_size={size}, but len(vocabulary) is {len(vocabulary)}.")
+        self.encoder = encoder
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, projection_width))
+        self.vocabulary = vocabulary
+        self._unsized_scheduler: Any = scheduler
+        # Any other type would keep the checkpoint from loading with weights_only=True.
+        self._config = json.loads(json.dumps(dict(config or {})))
+
+    def encode(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
+        return self.head(self.encoder(batch["a"])), self.head(self.encoder(batch["b"]))
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        # Lightning converts the module only after it has loaded a checkpoint, which rounds float64 weights to float32.
+        self.trainer.precision_plugin.convert_module(self)
+        theirs = getattr(getattr(self.trainer, "datamodule", None), "vocabulary", self.vocabulary)
+        if difference := describe_difference(theirs, self.vocabulary):
+            raise ValueError(f"The data module's vocabulary is not the model's: {difference}.")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint["meds"] = {
+            "format_version": FORMAT_VERSION,
+            "vocabulary": self.vocabulary.state_dict(),
+            "config": self._config,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if "meds" not in checkpoint:
+            raise ValueError("The checkpoint holds no MEDS vocabulary, so it is not one of MEDS pre-training.")
+        saved = checkpoint["meds"]
+        if saved["format_version"] > FORMAT_VERSION:
+            raise ValueError(
+                f"The checkpoint has format version {saved['format_version']}, but this lightning_ddpx reads only up "
+                f"to {FORMAT_VERSION}. Upgrade it."
+            )
+        if difference := describe_difference(Vocabulary.from_state_dict(saved["vocabulary"]), self.vocabulary):
+            raise ValueError(
+                f"The checkpoint was trained with another vocabulary: {difference}. "
+                "Use the data and the train split that it was trained on."
+            )
+
+    def _size_scheduler(self, optimizer: Optimizer) -> Any:
+        steps = self.trainer.estimated_stepping_batches
+        if math.isinf(steps) or steps < 0:
+            raise ValueError("The scheduler needs the run's length: set max_epochs, max_steps or its own total_steps.")
+        return self._unsized_scheduler(optimizer, total_steps=max(int(steps), 1))
+
+
+def needs_total_steps(scheduler: Callable[..., Any] | None) -> bool:
+    parameter = inspect.signature(scheduler).parameters.get("total_steps") if scheduler else None
+    return parameter is not None and parameter.default in (None, parameter.empty)

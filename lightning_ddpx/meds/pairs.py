@@ -1,0 +1,82 @@
+"""Deal global batches of subjects to the ranks, and turn a rank's share into pairs of views."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, DistributedSampler
+
+from lightning_ddpx.meds.batch import collate
+from lightning_ddpx.meds.cohort import Cohort
+from lightning_ddpx.meds.views import RandomCut, thin
+
+Key = tuple[int, int]
+"""An epoch and a position in the data set. The epoch travels in the key, as persistent workers hear of nothing else."""
+
+_ORDER_STREAM, _VIEW_STREAM = 0, 1
+
+
+class PairDataset(Dataset[dict[str, Any]]):
+    """The subjects that can be paired. A list of keys gives a whole batch: `a`, `b` and `subject_id`."""
+
+    def __init__(self, cohort: Cohort, views: RandomCut, max_events: int, seed: int) -> None:
+        self.cohort, self.views, self.max_events, self.seed = cohort, views, max_events, seed
+        self.subjects = np.flatnonzero([views.can_pair(cohort[i]) for i in range(len(cohort))])
+
+    def __len__(self) -> int:
+        return len(self.subjects)
+
+    def __getitem__(self, keys: Sequence[Key]) -> dict[str, Any]:
+        firsts, seconds, subject_ids = [], [], []
+        for epoch, position in keys:
+            subject = self.subjects[position]
+            subject_id = int(self.cohort.subject_ids[subject])
+            rng = np.random.default_rng([self.seed, _VIEW_STREAM, epoch, subject_id % 2**64])
+            first, second = self.views(self.cohort[subject], rng)
+            firsts.append(thin(first, self.max_events, rng))
+            seconds.append(thin(second, self.max_events, rng))
+            subject_ids.append(subject_id)
+        return {"a": collate(firsts), "b": collate(seconds), "subject_id": torch.tensor(subject_ids, dtype=torch.int64)}
+
+
+class GlobalBatchSampler(DistributedSampler[list[Key]]):
+    """For each global batch, this rank's keys: maybe none, and never a repeat. All ranks take the same steps.
+
+    It is a `DistributedSampler` so that no strategy shards it again.
+
+    Args:
+        start: The epoch and step to begin with, when a run resumes.
+        training: If False, every epoch has the same batches and views.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        batch_size: int,
+        *,
+        rank: int,
+        world_size: int,
+        seed: int,
+        training: bool,
+        start: tuple[int, int] = (0, 0),
+    ) -> None:
+        super().__init__(range(size), num_replicas=world_size, rank=rank, seed=seed)  # type: ignore[arg-type]
+        self.size, self.batch_size, self.training, self.start = size, batch_size, training, start
+        # Lightning makes the first iterator before it first calls set_epoch.
+        self.epoch = start[0]
+
+    def __len__(self) -> int:
+        return math.ceil(self.size / self.batch_size)
+
+    def __iter__(self) -> Iterator[list[Key]]:
+        epoch = self.epoch if self.training else 0
+        # Evaluation is shuffled too, once: neighbouring ids often share a site or a year, and would skew the loss.
+        order = np.random.default_rng([self.seed, _ORDER_STREAM, epoch]).permutation(self.size)
+        first_step = self.start[1] if epoch == self.start[0] else 0
+        return (self._share(order, epoch, step) for step in range(first_step, len(self)))
+
+    def _share(self, order: np.ndarray, epoch: int, step: int) -> list[Key]:
+        batch = order[step * self.batch_size : (step + 1) * self.batch_size]
+        return [(epoch, position) for position in np.array_split(batch, self.num_replicas)[self.rank].tolist()]

@@ -1,0 +1,140 @@
+import subprocess
+import sys
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+from lightning_ddpx.meds import MEDSDataModule, Vocabulary, write_synthetic_cohort
+from lightning_ddpx.meds.vocabulary import apply_vocabulary, describe_difference, fit_vocabulary
+from tests.meds.folders import real_folder, table, write_folder
+
+ROWS = [(s, hour, code, float(s * hour)) for s in range(1, 7) for hour in range(5) for code in "AB"]
+ROWS += [(s, None, "STATIC", None) for s in range(1, 7)]
+SPLITS = {"train": [1, 2, 3, 4], "tuning": [5, 6]}
+
+
+def first_batch(root):
+    batch = next(iter(MEDSDataModule(root).train_dataloader()))
+    return [batch["subject_id"], vars(batch["a"]), vars(batch["b"])]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda t: t.rename({"subject_id": "patient_id"}),
+        lambda t: t.reverse().select(*reversed(t.columns), spare=pl.lit("x")),
+        lambda t: t.cast({"subject_id": pl.UInt16, "time": pl.Datetime("ns"), "code": pl.Categorical}),
+        lambda t: t.with_columns(pl.col("time").dt.replace_time_zone("UTC")),
+        lambda t: t.with_columns(pl.col("numeric_value").cast(pl.Float64).fill_null(float("nan"))),
+    ],
+)
+def test_other_spellings_give_the_same_batch(tmp_path, change):
+    clean = write_folder(tmp_path / "clean", table(ROWS), SPLITS)
+    other = write_folder(tmp_path / "other", change(table(ROWS)), SPLITS).rename(tmp_path / "é [1] *")
+    (other / "data" / "._0.parquet").write_text("left by macOS")
+    (other / "data" / "empty.parquet").write_bytes(as_bytes(table([]), tmp_path))
+    torch.testing.assert_close(first_batch(other), first_batch(clean), rtol=0, atol=0)
+
+
+def as_bytes(events, folder):
+    events.write_parquet(folder / "scratch")
+    return (folder / "scratch").read_bytes()
+
+
+def test_values_are_optional(tmp_path):
+    _, first, _ = first_batch(write_folder(tmp_path, table(ROWS).drop("numeric_value"), SPLITS))
+    assert first["code"].any() and not first["numeric_value_mask"].any()
+
+
+@pytest.mark.parametrize(
+    ("events", "splits", "message"),
+    [
+        (table(ROWS).drop("code"), SPLITS, r"0\.parquet has no `code` column"),
+        (table(ROWS).cast({"time": pl.String}), SPLITS, r"0\.parquet: `time` must hold timestamps"),
+        (table(ROWS).cast({"subject_id": pl.Float32}), SPLITS, "`subject_id` must hold integers"),
+        (table([*ROWS, (1, 1, None, 1.0)]), SPLITS, "`code` is null in 1 rows"),
+        (pl.DataFrame({"patient_id": [1], "events": [[{"time": 1}]]}), SPLITS, "nested layout"),
+        (table(ROWS), {**SPLITS, "held_out": [2]}, "subject 2 is in two splits, held_out and train"),
+        (table(ROWS), {"tuning": [5, 6]}, "no subject that has events in `train`"),
+        (table(ROWS), {"train": [1, 2]}, "the tuning split has 0 subjects"),
+    ],
+)
+def test_bad_folders_are_named(tmp_path, events, splits, message):
+    with pytest.raises(ValueError, match=message):
+        MEDSDataModule(write_folder(tmp_path, events, splits))
+
+
+def test_missing_and_damaged_files_are_named(tmp_path):
+    with pytest.raises(FileNotFoundError, match="nowhere does not exist"):
+        MEDSDataModule(tmp_path / "nowhere")
+    with pytest.raises(ValueError, match="is not a MEDS folder"):
+        MEDSDataModule(tmp_path)
+    write_folder(tmp_path, table(ROWS), SPLITS)
+    (tmp_path / "metadata/subject_splits.parquet").unlink()
+    with pytest.raises(ValueError, match=r"subject_splits\.parquet is missing"):
+        MEDSDataModule(tmp_path)
+    (tmp_path / "data/1.parquet").write_text("cut short")
+    with pytest.raises(ValueError, match=r"1\.parquet cannot be read"):
+        MEDSDataModule(tmp_path)
+
+
+def test_what_is_left_out_is_counted_and_said(tmp_path, monkeypatch):
+    rows = [*ROWS, (7, None, "A", 1.0), (8, 1, "A", 1.0), (8, 1, "B", 1.0), (5, 2, "NEW", 1.0), (99, 1, "A", 1.0)]
+    data = MEDSDataModule(write_folder(tmp_path, table(rows), {"train": [1, 2, 3, 4, 7, 8, 9], "tuning": [5, 6]}))
+    said = []
+    monkeypatch.setattr("lightning_ddpx.meds.datamodule.rank_zero_info", said.append)
+    data.setup("fit")
+    assert said[0] == "train: 7 subjects (3 too short to pair), 47 events (0 with unknown codes)"
+    assert said[3].startswith("Left out: 1 subjects")
+    assert data.counts["tuning"] == {"subjects": 2, "too_short": 0, "events": 23, "unknown_code_events": 1}
+    with pytest.raises(ValueError, match="the held_out split has 0 subjects"):
+        data.test_dataloader()
+
+
+def test_only_the_train_split_shapes_the_vocabulary(tmp_path):
+    plain = MEDSDataModule(write_folder(tmp_path / "a", table(ROWS), SPLITS)).vocabulary
+    extra = [(5, 1, "A", 1e6), (6, 1, "NEW", 1.0)]
+    leaked = MEDSDataModule(write_folder(tmp_path / "b", table(ROWS + extra), SPLITS)).vocabulary
+    assert plain.codes == ("A", "B", "STATIC")
+    assert describe_difference(plain, leaked) is None
+    assert describe_difference(plain, Vocabulary.from_state_dict(plain.state_dict())) is None
+    assert "statistics" in describe_difference(plain, Vocabulary(plain.codes, plain.mean + 1e-3, plain.std))
+
+
+def test_values_become_winsorised_clipped_z_scores():
+    values = [*range(100), 999_999]  # the 1% and 99% quantiles of these 101 are 1 and 99
+    rows = [(1, 0, "A", float(value)) for value in values] + [(1, 0, "FLAT", 7.0), (1, 0, "NONE", None)]
+    vocabulary = fit_vocabulary(table(rows))
+    std = np.std([1, *range(1, 100), 99])
+    probe = [(0, 0, "A", 60.0), (1, 0, "A", 1e6), (2, 0, "A", None), (3, 0, "FLAT", 7.0), (4, 0, "NONE", 3.0)]
+    scores = apply_vocabulary(vocabulary, table(probe)).sort("subject_id")
+    assert scores["code"].to_list() == [1, 1, 1, 2, 3]
+    assert scores["numeric_value"].to_list() == [pytest.approx(10 / std), 4.0, None, 0.0, None]
+
+
+def test_the_synthetic_cohort_overwrites_nothing(cohort):
+    with pytest.raises(FileExistsError):
+        write_synthetic_cohort(cohort)
+
+
+def test_importing_the_package_loads_neither_polars_nor_hydra():
+    code = "import sys, lightning_ddpx; print(sorted({'polars', 'hydra'} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize(
+    ("name", "subjects", "events", "too_short"),
+    [("mimic_iv_demo_meds", 100, 916_166, 0), ("physionet2012_meds", 12_000, 5_264_676, 18)],
+)
+def test_public_data_sets(name, subjects, events, too_short):
+    counts = MEDSDataModule(real_folder(name)).counts.values()
+    totals = [sum(split[key] for split in counts) for key in ("subjects", "events", "too_short")]
+    assert totals == [subjects, events, too_short]
+
+
+def test_public_data_sets_in_old_versions():
+    assert MEDSDataModule(real_folder("synthetic_meds_0_3_0")).counts["train"]["subjects"] == 70
+    with pytest.raises(ValueError, match="nested layout"):
+        MEDSDataModule(real_folder("synthetic_meds_0_1_nested"))
