@@ -62,7 +62,7 @@ class MEDSDataModule(LightningDataModule):
         self._read(views or RandomCut(), max_events)
 
     def setup(self, stage: str) -> None:
-        if self.trainer is not None and self.trainer.overfit_batches:
+        if getattr(self.trainer, "overfit_batches", 0):
             raise ValueError(
                 "overfit_batches replaces the sampler that deals MEDS batches to the ranks. Use limit_train_batches."
             )
@@ -83,7 +83,7 @@ class MEDSDataModule(LightningDataModule):
         """Where the next training batch lies. Lightning restores its own counters only after workers have begun."""
         if self.trainer is None:
             return {}
-        epochs = self.trainer.fit_loop.epoch_progress.current
+        epochs: Any = self.trainer.fit_loop.epoch_progress.current
         epoch, step = epochs.processed, 0
         if epochs.started > epochs.processed:
             step = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready

@@ -1,0 +1,10 @@
+defaults:
+  - views: random_cut
+  - _self_
+
+_target_: lightning_ddpx.meds.MEDSDataModule
+root: null  # null: a synthetic cohort
+batch_size: 128  # of all ranks together
+max_events: 4096  # a longer view is thinned at random
+num_workers: 0
+seed: ${seed}

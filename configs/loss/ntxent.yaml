@@ -1,0 +1,3 @@
+_target_: lightning_ddpx.NTXentLoss
+temperature: 0.2
+learn_temperature: false

@@ -1,0 +1,8 @@
+_target_: lightning_ddpx.DDPXStrategy
+backend: auto  # shm, gloo or nccl
+bucket_size_mb: 25
+broadcast_buffers: true
+grad_sync: auto  # overlapped, synchronous or no_sync
+timeout: 1800  # seconds
+check_replicas_every_n_steps: 0
+start_method: popen  # spawn or fork

@@ -1,0 +1,89 @@
+"""The entry point: compose the config, choose the output folder, and run the task."""
+
+import argparse
+import itertools
+import subprocess
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+
+from lightning_ddpx.cli.pretrain import pretrain
+from lightning_ddpx.cli.quiet import quieten
+from lightning_ddpx.cli.settings import check_types, user_errors
+
+_TASKS = {"pretrain": pretrain}
+
+
+def main() -> None:
+    """Run `lightning-ddpx` with the overrides in `sys.argv`."""
+    quieten()
+    hydra.main(config_path=str(config_dir()), config_name="config", version_base="1.3")(_run_job)()
+
+
+def config_dir() -> Path:
+    """The configs inside an installed wheel, or else those at the top of the checkout."""
+    here = Path(__file__).resolve().parent
+    return here / "configs" if (here / "configs").is_dir() else here.parents[1] / "configs"
+
+
+def _run_job(config: DictConfig) -> None:
+    job = HydraConfig.get()
+    with user_errors():
+        if not isinstance(config.task, str) or config.task not in _TASKS:
+            raise ValueError(f"task={config.task} does not exist. The tasks are: {', '.join(_TASKS)}.")
+        output_dir = _output_dir(config)
+        config.output_dir = str(output_dir).replace("${", r"\${")
+        settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        _check_unused(settings)
+        check_types(settings)
+    arguments = _arguments_to_repeat(output_dir)
+    if job.mode == RunMode.MULTIRUN:
+        # Lightning starts ranks by repeating the command line, and a process can lead only one set of them. So each
+        # job of a sweep is a command of its own.
+        if status := subprocess.run([sys.executable, "-m", "lightning_ddpx", *arguments]).returncode:
+            raise SystemExit(f"lightning-ddpx: job {job.job.num} failed with status {status}, so the sweep stops.")
+    else:
+        sys.argv[1:] = arguments
+        _TASKS[config.task](settings)
+
+
+def _output_dir(config: DictConfig) -> Path:
+    job = HydraConfig.get()
+    if config.output_dir is not None:
+        chosen = Path(str(config.output_dir)).expanduser().resolve()
+        return chosen / str(job.job.num) if job.mode == RunMode.MULTIRUN else chosen
+    if job.mode == RunMode.MULTIRUN or job.run.dir != ".":
+        return Path(job.runtime.output_dir).resolve()
+    first = Path("outputs", datetime.now().strftime("%Y-%m-%d_%H-%M-%S")).resolve()
+    later = (first.with_name(f"{first.name}_{n}") for n in itertools.count(2))
+    return next(path for path in itertools.chain([first], later) if not path.exists())
+
+
+def _check_unused(settings: dict) -> None:
+    known = {"task", "seed", "output_dir", "ckpt_path", "data", "model", "loss", "strategy", "trainer", "logger"}
+    if unknown := sorted(settings.keys() - known):
+        raise ValueError(f"Nothing reads {', '.join(unknown)}. The keys are: {', '.join(sorted(known))}.")
+    overridden = {line.lstrip("+~").split("=")[0].split(".")[0] for line in HydraConfig.get().overrides.task}
+    for key in ("strategy", "logger"):
+        if key in overridden and settings["trainer"].get(key) != settings.get(key):
+            raise ValueError(f"trainer.{key} replaces all of `{key}`, so the override of `{key}` would have no effect.")
+
+
+def _arguments_to_repeat(output_dir: Path) -> list[str]:
+    """This job's command line with the output folder fixed, so that every process it starts uses the same one."""
+    parser = argparse.ArgumentParser(add_help=False)
+    for flag in ("dir", "name", "path"):
+        parser.add_argument(f"--config-{flag}", f"-c{flag[0]}", dest=flag)
+    found = vars(parser.parse_known_args()[0])
+    # Flags go first: Lightning appends overrides, and Hydra takes them only in one unbroken run.
+    flags = [f"--config-{flag}={value}" for flag, value in found.items() if value is not None]
+    overrides = HydraConfig.get().overrides
+    search_path = [line for line in overrides.hydra if line.startswith("hydra.searchpath")]
+    quoted = str(output_dir).replace("'", r"\'").replace("${", r"\${")
+    return [*flags, *search_path, *overrides.task, f"output_dir='{quoted}'"]

@@ -1,0 +1,129 @@
+"""Configs and their faults. These run in this process, since no rank may start."""
+
+import inspect
+import os
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from hydra import compose, initialize_config_dir
+from hydra.core.hydra_config import HydraConfig
+from lightning.pytorch import Trainer
+from omegaconf import OmegaConf
+
+from lightning_ddpx.cli import main
+from lightning_ddpx.cli.app import config_dir
+from lightning_ddpx.cli.assemble import build_data, build_model, build_trainer, check_schedule
+from lightning_ddpx.cli.settings import check_types
+from lightning_ddpx.meds import write_synthetic_cohort
+
+CHOICES = [
+    f"{path.parent.relative_to(config_dir()).as_posix()}={path.stem}"
+    for path in sorted(config_dir().glob("*/**/*.yaml"))
+]
+
+
+def settings_for(*overrides):
+    with initialize_config_dir(str(config_dir()), version_base="1.3"):
+        return OmegaConf.to_container(compose("config", list(overrides)), resolve=True)
+
+
+@pytest.mark.parametrize("choice", CHOICES)
+def test_every_config_builds_a_model_that_gives_a_loss(choice, small_cohort, tmp_path):
+    overrides = [choice, f"data.root={small_cohort}", f"output_dir={tmp_path}", "trainer.accelerator=cpu"]
+    settings = settings_for(*overrides)
+    check_types(settings)
+    trainer, data = build_trainer(settings), build_data(settings)
+    model = build_model(settings, data)
+    check_schedule(settings, trainer, data)
+    assert trainer.num_devices == 2
+    assert model.loss(*model.encode(next(iter(data.train_dataloader())))) > 0
+
+
+def test_every_trainer_argument_is_a_key():
+    assert inspect.signature(Trainer).parameters.keys() <= settings_for()["trainer"].keys()
+
+
+def test_the_default_length_does_not_cut_max_steps_short():
+    assert build_trainer(settings_for("output_dir=x")).max_epochs == 20
+    assert build_trainer(settings_for("output_dir=x", "trainer.max_steps=9999")).max_epochs is None
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys, tmp_path):
+    """The message with which the command exits, having started nothing and written nothing."""
+
+    def refuse(*overrides):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", ["lightning-ddpx", *overrides])
+        for name in ("fit", "validate"):
+            monkeypatch.setattr(Trainer, name, lambda *_, **__: pytest.fail("ranks were started"))
+        before = set(tmp_path.rglob("*"))
+        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as stop:
+            main()
+        HydraConfig.instance().cfg = None  # or Lightning would launch later tests' ranks as Hydra jobs
+        message = f"{capsys.readouterr().err}{stop.value.code}"
+        assert stop.value.code and "Traceback" not in message
+        assert set(tmp_path.rglob("*")) == before
+        return message
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        ("trainer.devcies=2", "devcies"),
+        ("+sed=1", "Nothing reads sed"),
+        ("+model.depth=1", "depth"),
+        ("~trainer.devices", "'devices' is needed"),
+        ("model=lstm", "transformer"),
+        ("task=embed", "The tasks are: pretrain"),
+        ("seed=x", "seed"),
+        ("seed=-1", "seed must be"),
+        ("data.batch_size=many", "data.batch_size='many' is not valid. It takes int"),
+        ("data.batch_size=0", "batch_size must be"),
+        ("data.batch_size=${nothing}", "nothing"),
+        ("data.views.between=[a,b]", "data.views.between"),
+        ("data.views.drop_code=2", "drop_code must be"),
+        ("data.root=nowhere", "nowhere does not exist"),
+        ("data.root=. output_dir=../elsewhere", "not a MEDS folder"),
+        ("data.root=. output_dir=inside", "inside data.root"),
+        ("output_dir=/dev/null/run", "cannot write"),
+        ("ckpt_path=missing.ckpt", "there is no file"),
+        ("model.dropout=2", "dropout must be"),
+        ("model.micro_batch_size=0", "micro_batch_size"),
+        ("model.optimizer.lr=-1", "model.optimizer: Invalid learning rate"),
+        ("model.scheduler.warmup_fraction=3", "warmup_fraction must be"),
+        ("loss.temperature=0", "temperature"),
+        ("strategy.backend=mpi", "mpi"),
+        ("strategy.bucket_size_mb=-1", "bucket_size_mb"),
+        ("strategy.broadcast_buffers=nope", "broadcast_buffers"),
+        ("strategy.backend=nccl trainer.accelerator=cpu", "CUDA"),
+        ("strategy=ddp strategy.process_group_backend=nccl trainer.accelerator=cpu", "CUDA"),
+        ("strategy.backend=gloo trainer.strategy=ddp", "no effect"),
+        ("trainer.devices=0", "devices"),
+        ("trainer.precision=12", "trainer.precision=12 is not valid"),
+        ("trainer.max_epochs=two", "trainer.max_epochs='two' is not valid"),
+        ("trainer.max_epochs=-1", "total_steps"),
+        ("trainer.accumulate_grad_batches=0", "at least 1"),
+        ("trainer.val_check_interval=50", "more than the 1 batches"),
+        ("trainer.limit_val_batches=0.1", "leaves no batch"),
+        ("trainer.overfit_batches=1", "limit_train_batches"),
+    ],
+)
+def test_a_wrong_override_gets_one_message(refusal, small_cohort, overrides, expected):
+    assert expected in refusal(f"data.root={small_cohort}", *overrides.split())
+
+
+def test_checkpoints_that_cannot_be_resumed(refusal, exact, one_rank, tmp_path):
+    resume = [*exact, f"ckpt_path='{one_rank.checkpoint_path}'"]
+    other = write_synthetic_cohort(tmp_path / "other", subjects=60, seed=1)
+    assert "another vocabulary" in refusal(*resume, f"data.root={other}")
+    assert "model.optimizer.lr=0.002 (now 0.1)" in refusal(*resume, "model.optimizer.lr=0.1")
+    assert "past trainer.max_epochs=0" in refusal(*resume, "trainer.max_epochs=0")
+    (tmp_path / "cut.ckpt").write_bytes(one_rank.checkpoint_path.read_bytes()[:5000])
+    assert "damaged" in refusal("ckpt_path=cut.ckpt")
+    torch.save({"state_dict": {}}, tmp_path / "foreign.ckpt")
+    assert "not a full checkpoint" in refusal("ckpt_path=foreign.ckpt")
