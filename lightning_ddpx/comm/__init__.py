@@ -1,0 +1,1 @@
+"""Ranks, the messages between them and the collectives built on those."""

@@ -1,0 +1,96 @@
+"""Memory that the ranks of one host share, and the in-place average over it."""
+
+import os
+import weakref
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_ddpx.comm.mesh import Mesh
+from lightning_ddpx.comm.transport import FlatBuffer
+
+# One piece from each of two ranks fits a core's L2 cache, so only the first pass over it reads main memory.
+PIECE_BYTES = 256 * 1024
+
+
+class SharedBuffer(FlatBuffer):
+    """A flat tensor in an anonymous file: outside /dev/shm, and gone with the last process that maps it."""
+
+    def __init__(self, numel: int, dtype: torch.dtype) -> None:
+        self.peers: dict[int, Tensor] = {}
+        super().__init__(numel, dtype, torch.device("cpu"))
+
+    def renew(self) -> None:
+        file = self._file = os.memfd_create("lightning_ddpx")
+        self._close_file = weakref.finalize(self, os.close, file)
+        os.ftruncate(file, self._nbytes)
+        self.tensor = self._map(file)
+        self._pieces: list[tuple[Tensor, ...]] | None = None
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the other ranks have yet to map this memory."""
+        return self._close_file.alive
+
+    def offer(self, mesh: Mesh) -> None:
+        mesh.send(files=[self._file] if self.is_new else [])
+        self._close_file()
+
+    def accept(self, mesh: Mesh) -> None:
+        for rank, file in mesh.receive_files().items():
+            try:
+                self.peers[rank] = self._map(file)
+            finally:
+                os.close(file)
+        self.peers[mesh.rank] = self.tensor
+        self._pieces = None
+
+    def average_share(self, rank: int) -> None:
+        """Average this rank's share and write it to every rank, which keeps replicas identical bit for bit."""
+        if self._pieces is None:
+            self._pieces = self._cut(rank)
+        scale = torch.tensor(1 / len(self.peers), dtype=torch.float64, device="cpu")
+        if self.dtype.itemsize < 4:  # a sum in half precision would round at each term, and could overflow
+            for pieces in self._pieces:
+                mean = torch.stack(pieces).sum(0, dtype=torch.float32).mul_(scale)
+                for piece in pieces:
+                    piece.copy_(mean)
+        elif len(self.peers) == 2:  # the midpoint in one pass
+            for mine, other in self._pieces:
+                other.copy_(mine.lerp_(other, 0.5))
+        else:
+            for mine, *others in self._pieces:
+                for other in others:
+                    mine.add_(other)
+                mine.mul_(scale)
+                for other in others:
+                    other.copy_(mine)
+
+    def _cut(self, rank: int) -> list[tuple[Tensor, ...]]:
+        size, line = len(self.peers), 64 // self.dtype.itemsize
+        share = -(-self.numel // (size * line)) * line  # whole cache lines, so that no two ranks write to one
+        shares = [self.peers[(rank + step) % size][rank * share : (rank + 1) * share] for step in range(size)]
+        return list(zip(*(part.split(PIECE_BYTES // self.dtype.itemsize) for part in shares), strict=True))
+
+    @property
+    def _nbytes(self) -> int:
+        return max(self.numel, 1) * self.dtype.itemsize
+
+    def _map(self, file: int) -> Tensor:
+        # Unlike `mmap.mmap`, this keeps no descriptor open per mapping.
+        with torch.inference_mode(False):
+            storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{file}", shared=True, nbytes=self._nbytes)
+            return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, (self.numel,), (1,))
+
+
+def average(mesh: Mesh, buffers: Sequence[SharedBuffer]) -> None:
+    """Replace each buffer by its mean over the ranks."""
+    news = mesh.share(bytes(buffer.is_new for buffer in buffers))
+    for buffer, *is_new in zip(buffers, *news, strict=True):
+        if any(is_new):
+            buffer.offer(mesh)
+            buffer.accept(mesh)
+    for buffer in buffers:
+        buffer.average_share(mesh.rank)
+    mesh.share()

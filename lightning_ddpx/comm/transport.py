@@ -1,0 +1,53 @@
+"""What a data plane offers. Ranks have already agreed, on the control plane, on every call and its sizes."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Op = Literal["sum", "min", "max", "product"]
+Wait = Callable[[], None]
+
+
+class FlatBuffer:
+    """A flat tensor that a transport can average in place."""
+
+    def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.numel, self.dtype, self.device = numel, dtype, device
+        self.renew()
+
+    def renew(self) -> None:
+        """Move to fresh, zeroed memory and leave the old to whoever still uses it. Other ranks need not follow."""
+        self.tensor = torch.zeros(self.numel, dtype=self.dtype, device=self.device)
+
+
+class Transport(Protocol):
+    """Tensors are contiguous, and on one device per call."""
+
+    name: str
+
+    def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """Every rank's rows, concatenated."""
+
+    def reduce(self, tensor: Tensor, op: Op) -> None:
+        """Combine in place, with the same bits on every rank."""
+
+    def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        """This rank's share of the sum of all ranks' `rows`."""
+
+    def broadcast(self, tensor: Tensor, source: int) -> None: ...
+
+    def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> FlatBuffer: ...
+
+    def start_average(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
+        """Average each buffer over the ranks. Without `background`, the work may be done before this returns."""
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A flat byte view, so that moving data works for every dtype."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
