@@ -1,0 +1,1 @@
+"""Keeps replicas identical: gradient averaging, the wrapper and synchronised batch norm."""

@@ -1,0 +1,94 @@
+"""A flat buffer, and the gradients that live in it."""
+
+import sys
+from collections.abc import Container, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_ddpx.comm.transport import Transport
+
+
+class Bucket:
+    """After a sync, each parameter's `grad` is a view of the buffer, so gradients are stored once.
+
+    Users may keep a gradient past `zero_grad`, as gradient surgery and sharpness-aware optimizers do. The bucket then
+    moves to new memory, and never overwrites what they hold.
+    """
+
+    def __init__(self, indices: Sequence[int], parameters: Sequence[Tensor], transport: Transport) -> None:
+        self.indices = list(indices)
+        self.parameters = list(parameters)
+        self.transport = transport
+        self.awaited = 0  # gradients still to arrive before it can leave
+        self.absent: list[int] = []  # the indices that had no dense gradient when it was last packed
+        first = parameters[0]
+        self.buffer = transport.buffer(sum(parameter.numel() for parameter in parameters), first.dtype, first.device)
+        self._cut_views()
+
+    def adopt(self, slot: int) -> None:
+        """Move one gradient in now, which frees it while it is still in the cache."""
+        parameter = self.parameters[slot]
+        gradient = parameter.grad
+        if gradient is not None and gradient is not self.views[slot] and not gradient.is_sparse:
+            self._reclaim([slot])
+            parameter.grad = self.views[slot].copy_(gradient.detach())
+
+    @torch.no_grad()
+    def pack(self) -> None:
+        """Move every dense gradient in, and zero the places of the others."""
+        gradients = [parameter.grad for parameter in self.parameters]
+        slots = [slot for slot, gradient in enumerate(gradients) if gradient is not self.views[slot]]
+        if slots and self._reclaim(slots):
+            slots = list(range(len(gradients)))
+        dense = {slot: found for slot in slots if (found := gradients[slot]) is not None and not found.is_sparse}
+        empty = [slot for slot in slots if slot not in dense]
+        if empty:
+            torch._foreach_zero_([self.views[slot] for slot in empty])
+        if dense:
+            torch._foreach_copy_([self.views[slot] for slot in dense], list(dense.values()))
+        for slot in dense:
+            self.parameters[slot].grad = self.views[slot]
+        self.absent = [self.indices[slot] for slot in empty]
+
+    def take_gradients(self) -> None:
+        """While the bucket is in flight, a gradient that arrives late must go elsewhere."""
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if parameter.grad is view:
+                parameter.grad = None
+
+    def give_gradients(self, except_for: Container[int]) -> None:
+        for index, parameter, view in zip(self.indices, self.parameters, self.views, strict=True):
+            if index not in except_for and parameter.grad is not view:
+                parameter.grad = view
+
+    def release(self) -> None:
+        """Give each gradient memory of its own."""
+        for parameter, view in zip(self.parameters, self.views, strict=True):
+            if parameter.grad is view:
+                parameter.grad = view.clone()
+
+    def _cut_views(self) -> None:
+        self.views: list[Tensor] = []
+        offset = 0
+        for parameter in self.parameters:
+            # Autograd and fused optimizers expect a gradient to be laid out like its parameter.
+            strides = torch.empty_like(parameter, device="meta").stride()
+            self.views.append(self.buffer.tensor.as_strided(parameter.shape, strides, offset))
+            offset += parameter.numel()
+        self._own_references, self._own_aliases = self._references([0]), self._aliases()
+
+    def _reclaim(self, slots: Sequence[int]) -> bool:
+        """Move to new memory if writing to these slots could change a tensor that someone else holds."""
+        if self._references(slots) <= self._own_references and self._aliases() <= self._own_aliases:
+            return False
+        self.buffer.renew()
+        self._cut_views()
+        return True
+
+    def _references(self, slots: Sequence[int]) -> int:
+        return max(sys.getrefcount(self.views[slot]) + self.views[slot]._use_count() for slot in slots)
+
+    def _aliases(self) -> int:
+        """Tensors on the buffer's storage, such as the result of `grad.detach()` or `grad.flatten()`."""
+        return torch._C._storage_Use_Count(self.buffer.tensor.untyped_storage()._cdata)

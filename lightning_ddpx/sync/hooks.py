@@ -1,0 +1,95 @@
+"""Tells the synchronizer what autograd does: which gradients arrive, and when a backward pass ends."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+
+class BackwardHooks:
+    """Always armed, so any backward is seen: a bare `loss.backward()`, several in a step, one inside a forward."""
+
+    def __init__(
+        self, parameters: Iterable[Tensor], on_gradient: Callable[[int], None], on_end: Callable[[], None]
+    ) -> None:
+        self._on_gradient, self._on_end = on_gradient, on_end
+        self._passes: set[int] = set()
+        self._weight = 1.0
+        self._weight_handles: list[Any] = []
+        # Hooks on the accumulating node run after the user's own. Frozen parameters get one too, for when they thaw.
+        self._nodes = {
+            index: _accumulator(parameter)
+            for index, parameter in enumerate(parameters)
+            if parameter.is_floating_point() or parameter.is_complex()
+        }
+        self._handles = [node.register_hook(partial(self._accumulated, index)) for index, node in self._nodes.items()]
+
+    def started(self, *_: Any) -> None:
+        """Called from inside a backward pass: have it end with `on_end`."""
+        if (number := torch._C._current_graph_task_id()) not in self._passes:
+            self._passes.add(number)
+            torch.autograd.Variable._execution_engine.queue_callback(self._ended)
+
+    def forget_failed_passes(self) -> None:
+        self._passes.clear()
+
+    def weigh(self, weight: float) -> None:
+        """Multiply this rank's gradients from now on. With 0 they are dropped, even if they are not finite."""
+        if weight == 1:
+            for handle in self._weight_handles:
+                handle.remove()
+            self._weight_handles = []
+        elif not self._weight_handles:
+            self._weight_handles = [node.register_prehook(self._weighed) for node in self._nodes.values()]
+        self._weight = weight
+
+    def remove(self) -> None:
+        self.weigh(1)
+        for handle in self._handles:
+            handle.remove()
+        self._nodes, self._handles = {}, []
+
+    def _weighed(self, gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
+        (gradient,) = gradients
+        return (gradient * self._weight if self._weight and gradient is not None else None,)
+
+    def _accumulated(self, index: int, *_: Any) -> None:
+        if torch._C._current_graph_task_id() not in self._passes:
+            self.started()
+        if self._weight:
+            self._on_gradient(index)
+
+    def _ended(self) -> None:
+        if (outer := torch._C._current_autograd_node()) is not None:
+            # Only a pass inside another has ended, as under reentrant checkpointing. Wait for the one around it.
+            def resume(*_: Any) -> None:
+                handle.remove()
+                self.started()
+
+            handle = outer.register_hook(resume)
+            return
+        self._passes.clear()
+        self._on_end()
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _accumulator(parameter: Tensor) -> Any:
+    with _trainable(parameter), torch.enable_grad():
+        return get_gradient_edge(parameter).node
+
+
+@contextlib.contextmanager
+def _trainable(parameter: Tensor) -> Iterator[None]:
+    before = parameter.requires_grad
+    parameter.requires_grad_(True)
+    try:
+        yield
+    finally:
+        parameter.requires_grad_(before)
