@@ -1,0 +1,58 @@
+"""What the losses share: a bounded temperature, and the way from this rank's rows to the global mean."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.contrastive.pairs import Pairs
+
+LOWEST_LEARNED_TEMPERATURE = 0.01
+
+
+class PairLoss(nn.Module):
+    logit_scale: Tensor
+
+    def __init__(self, temperature: float, learn_temperature: bool) -> None:
+        super().__init__()
+        if isinstance(temperature, bool) or not isinstance(temperature, int | float) or not 0 < temperature < math.inf:
+            raise ValueError(f"temperature must be a positive number, not {temperature!r}.")
+        if not isinstance(learn_temperature, bool):
+            raise ValueError(f"learn_temperature must be True or False, not {learn_temperature!r}.")
+        logit_scale = torch.tensor(math.log(1 / temperature))
+        if learn_temperature:
+            self.logit_scale = nn.Parameter(logit_scale)
+        else:
+            self.register_buffer("logit_scale", logit_scale)
+        self._limit = math.log(1 / min(temperature, LOWEST_LEARNED_TEMPERATURE)) if learn_temperature else math.inf
+
+    @torch.compiler.disable
+    def _mean(self, local_sum: Callable[..., Tensor], views: tuple[Any, ...], *scalars: Tensor) -> Tensor:
+        """Calls `local_sum(pairs, scale, *scalars)`, and divides its sum over the ranks by the number of pairs."""
+        pairs = Pairs(type(self).__name__, find_team(), *views)
+        device = pairs.a.device
+        # Half precision cannot hold logits of 100 to better than 0.25, so autocast is off.
+        with torch.autocast(device.type, enabled=False):
+            own = torch.stack(
+                [one.to(device, pairs.dtype) for one in (_Bounded.apply(self.logit_scale, self._limit), *scalars)]
+            )
+            logit_scale, *others = pairs.replicated(own)
+            return pairs.sum(local_sum(pairs, logit_scale.exp(), *others)) / max(pairs.total, 1)
+
+
+class _Bounded(torch.autograd.Function):
+    """A clamp that lets through the gradient that leads back inside. A plain one would hold the value for ever."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, limit: float) -> Tensor:
+        beyond = value > limit + 1e-6  # a value that started at the limit may have been rounded up
+        ctx.save_for_backward(beyond)
+        return value.masked_fill(beyond, limit)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        (beyond,) = ctx.saved_tensors
+        return gradient.masked_fill(beyond & (gradient < 0), 0), None
