@@ -1,0 +1,41 @@
+"""Exact data-parallel and contrastive training for PyTorch Lightning. Importing this registers `strategy="ddpx"`."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+from lightning.pytorch.strategies import StrategyRegistry
+
+from lightning_ddpx.comm.gather import GatherLayer, all_gather_with_grad, all_reduce_with_grad, local_rows
+from lightning_ddpx.comm.reports import RankError
+from lightning_ddpx.contrastive import ClipLoss, NTXentLoss, RetrievalMetrics, SigLipLoss
+from lightning_ddpx.sync.synchronizer import GradientSynchronizer, GradSyncStrategy
+from lightning_ddpx.sync.wrapper import DistributedDataParallel
+from lightning_ddpx.trainer.mixin import GatherMixin
+from lightning_ddpx.trainer.module import ContrastiveModule
+from lightning_ddpx.trainer.predictions import predict_in_order
+from lightning_ddpx.trainer.strategy import DDPXStrategy
+
+try:
+    __version__ = version("lightning-ddpx")
+except PackageNotFoundError:  # a checkout that is not installed
+    __version__ = "unknown"
+
+__all__ = [
+    "ClipLoss",
+    "ContrastiveModule",
+    "DDPXStrategy",
+    "DistributedDataParallel",
+    "GatherLayer",
+    "GatherMixin",
+    "GradSyncStrategy",
+    "GradientSynchronizer",
+    "NTXentLoss",
+    "RankError",
+    "RetrievalMetrics",
+    "SigLipLoss",
+    "all_gather_with_grad",
+    "all_reduce_with_grad",
+    "local_rows",
+    "predict_in_order",
+]
+
+DDPXStrategy.register_strategies(StrategyRegistry)

@@ -1,0 +1,55 @@
+"""Makes a loader report one length on every rank, so that their loops plan alike."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from lightning_ddpx.comm.team import Team
+
+
+def agree_on_length(team: Team, loader: Any) -> Any:
+    """`loader` itself if the lengths agree. Otherwise it claims the longest, or none if any rank's has none."""
+    loader = loader.own_loader if isinstance(loader, _Unsized) else loader
+    lengths = team.exchange("comparing loaders", length_of(loader))
+    if len(set(lengths)) == 1:
+        return loader
+    return _Unsized(loader) if None in lengths else _Sized(loader, max(lengths))
+
+
+def length_of(loader: Any) -> int | None:
+    """The number of batches that this rank really has, if it is known."""
+    try:
+        return len(loader.own_loader if isinstance(loader, _Unsized) else loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+class _Unsized:
+    """Yields the loader's own batches and forwards everything else."""
+
+    own_loader: Any
+
+    def __init__(self, loader: Any) -> None:
+        vars(self)["own_loader"] = loader
+        for name in ("state_dict", "load_state_dict"):  # protocol checks do not look through __getattr__
+            if hasattr(loader, name):
+                vars(self)[name] = getattr(loader, name)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.own_loader)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "own_loader":  # while being copied or unpickled
+            raise AttributeError(name)
+        return getattr(self.own_loader, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.own_loader, name, value)
+
+
+class _Sized(_Unsized):
+    def __init__(self, loader: Any, length: int) -> None:
+        super().__init__(loader)
+        vars(self)["_length"] = length
+
+    def __len__(self) -> int:
+        return self._length

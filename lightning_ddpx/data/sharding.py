@@ -1,0 +1,182 @@
+"""Gives each rank its share of a loader: in the order of the user's sampler, with nothing added or left out."""
+
+import contextlib
+import copy
+import hashlib
+import pickle
+import random
+from collections import Counter
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
+
+from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.objects import broadcast_bytes
+
+
+class ShardSampler(DistributedSampler):
+    """Rank r of W gets items r, r + W, ... of what `source` yields, so a step's batches make up one process's batch.
+
+    The order depends on the seed and the epoch alone: not on the number of ranks, nor on how each is seeded.
+    All ranks build it, and call `set_epoch`, together.
+    """
+
+    def __init__(self, source: Any, seed: int, epoch: int, whole_batches_of: int | None = None) -> None:
+        if not isinstance(source, Sized):
+            raise TypeError(
+                f"{type(source).__name__} has no __len__, so it cannot be shared out between ranks. Add one, or share "
+                "the data out yourself and set Trainer(use_distributed_sampler=False)."
+            )
+        team = find_team()
+        self.rank, self.num_replicas = (0, 1) if team is None else (team.rank, team.size)
+        self.source = source
+        self._multiple_of = whole_batches_of * self.num_replicas if whole_batches_of else 1
+        generators = [getattr(part, "generator", None) for part in _layers(source)]
+        seed = next((one.initial_seed() for one in generators if isinstance(one, torch.Generator)), seed)
+        self.seed = seed if team is None else team.exchange("sharing out a loader", seed)[0]
+        self.epoch = -1
+        self.set_epoch(epoch)
+
+    def set_epoch(self, epoch: int) -> None:
+        if epoch == self.epoch:
+            return
+        self.epoch = epoch
+        for part in _layers(self.source):
+            if callable(set_epoch := getattr(part, "set_epoch", None)):
+                set_epoch(epoch)
+        with _seeded(self.source, self.seed + epoch):
+            order = list(self.source)
+        order = self._agree(order)
+        self.total_size = len(order) - len(order) % self._multiple_of
+        self._mine = order[self.rank : self.total_size : self.num_replicas]
+        self.num_samples = len(self._mine)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._mine)
+
+    def _agree(self, order: list[Any]) -> list[Any]:
+        """A sampler may have a source of chance that cannot be seeded from here."""
+        if (team := find_team()) is None:
+            return order
+        known = type(self.source) in (SequentialSampler, RandomSampler)
+        if len(set(reports := team.exchange("drawing an order", len(order) if known else _digest(order)))) == 1:
+            return order
+        if not known:
+            samples = Counter(map(_plain, _flatten(order)))
+            if len(set(team.exchange("drawing an order", _digest(sorted(samples.items(), key=repr))))) == 1:
+                return pickle.loads(broadcast_bytes(team, "drawing an order", pickle.dumps(order), 0))
+        other = next(rank for rank, report in enumerate(reports) if report != reports[0])
+        raise ValueError(
+            f"{type(self.source).__name__} yields different samples on rank 0 and rank {other}"
+            + (f" ({reports[0]} and {reports[other]} of them)" if known else "")
+            + ", so sharing them out would lose some. If each rank has data of its own, set "
+            "Trainer(use_distributed_sampler=False). If the sampler draws at random, give it one seed on all ranks."
+        )
+
+
+class _Unpadded(DistributedSampler):
+    """A `DistributedSampler` without the samples that it repeats to even out the ranks."""
+
+    def __init__(self, padded: DistributedSampler) -> None:
+        vars(self).update(vars(padded))
+        self._size = len(self.dataset)  # type: ignore[arg-type]
+
+    def __len__(self) -> int:
+        return min(self.num_samples, len(range(self.rank, self._size, self.num_replicas)))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(list(super().__iter__())[: len(self)])
+
+
+def shard_loader(loader: DataLoader, seed: int, epoch: int) -> DataLoader:
+    """A copy of `loader` that yields this rank's share, unless it is a stream or has been shared out already."""
+    if isinstance(loader.dataset, IterableDataset) or _distributed_sampler(loader):
+        return loader
+    batches: Any = loader.batch_sampler
+    if batches is None:
+        return _with_sampler(loader, ShardSampler(loader.sampler, seed, epoch))
+    if loader.batch_size is None and type(batches).__iter__ is not BatchSampler.__iter__:
+        whole_batches = ShardSampler(batches, seed, epoch)
+        return replace(loader, sampler=whole_batches, batch_sampler=whole_batches)
+    # drop_last drops the last incomplete global batch, as one process would.
+    size = batches.batch_size if batches.drop_last else None
+    return _with_sampler(loader, ShardSampler(batches.sampler, seed, epoch, size))
+
+
+def unpad_loader(loader: DataLoader) -> DataLoader:
+    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return _with_sampler(loader, _Unpadded(sampler)) if type(sampler) is DistributedSampler else loader
+
+
+def keep_last_batch(loader: DataLoader) -> DataLoader:
+    if not getattr(loader.batch_sampler, "drop_last", False):
+        return loader
+    return replace(loader, drop_last=False, batch_sampler=replace(loader.batch_sampler, drop_last=False))
+
+
+def replace(original: Any, **changes: Any) -> Any:
+    """A changed copy. A subclass's constructor need not be understood, since it is not called."""
+    changed = copy.copy(original)
+    vars(changed).update(changes)
+    if isinstance(changed, DataLoader):
+        changed._iterator = None  # persistent workers belong to the original
+    return changed
+
+
+def _with_sampler(loader: DataLoader, sampler: DistributedSampler) -> DataLoader:
+    batches = loader.batch_sampler
+    return replace(
+        loader, sampler=sampler, batch_sampler=None if batches is None else replace(batches, sampler=sampler)
+    )
+
+
+def _distributed_sampler(loader: DataLoader) -> DistributedSampler | None:
+    parts = _layers(loader.sampler) + _layers(loader.batch_sampler)
+    return next((part for part in parts if isinstance(part, DistributedSampler)), None)
+
+
+def _layers(sampler: Any) -> list[Any]:
+    return [] if sampler is None else [sampler, *_layers(getattr(sampler, "sampler", None))]
+
+
+@contextlib.contextmanager
+def _seeded(source: Any, seed: int) -> Iterator[None]:
+    """Seed whatever a sampler is likely to draw from, and put it back afterwards."""
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        torch.default_generator.manual_seed(seed % 2**64)
+        for part in _layers(source):
+            generator = getattr(part, "generator", None)
+            if isinstance(generator, torch.Generator) or isinstance(part, RandomSampler):
+                undo.callback(setattr, part, "generator", generator)
+                part.generator = torch.Generator().manual_seed(seed % 2**64)
+        yield
+
+
+def _flatten(order: list[Any]) -> Iterator[Any]:
+    for item in map(_plain, order):
+        yield from item if isinstance(item, tuple) else [item]
+
+
+def _plain(item: Any) -> Any:
+    item = item.tolist() if hasattr(item, "tolist") else item
+    return tuple(map(_plain, item)) if isinstance(item, list | tuple) else item
+
+
+def _digest(order: list[Any]) -> bytes:
+    plain = order if order and type(order[0]) is int else list(map(_plain, order))
+    return hashlib.blake2b(repr(plain).encode(), digest_size=16).digest()

@@ -1,0 +1,70 @@
+"""The differentiable collectives as methods."""
+
+import copy
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_ddpx.comm.gather import all_gather_with_grad, all_reduce_with_grad, local_rows
+from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.team import Team
+
+T = TypeVar("T")
+_CALL = "a collective on a list, tuple or dict"
+
+
+class GatherMixin:
+    """For any module, under any strategy, and on one device."""
+
+    def all_gather_with_grad(self, data: T, group: dist.ProcessGroup | None = None) -> T:
+        """Every rank's rows in rank order, for a tensor or for each tensor in a list, tuple or dict."""
+        return _apply(all_gather_with_grad, data, group)
+
+    def all_reduce_with_grad(self, data: T, group: dist.ProcessGroup | None = None) -> T:
+        """The sum over the ranks, for a tensor or for each tensor in a list, tuple or dict."""
+        return _apply(all_reduce_with_grad, data, group)
+
+    def local_rows(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> slice:
+        """Where this rank's rows lie in `self.all_gather_with_grad(tensor)`. Every rank must call it."""
+        return local_rows(tensor, group)
+
+
+@torch.compiler.disable
+def _apply(collective: Callable[..., Tensor], data: Any, group: dist.ProcessGroup | None) -> Any:
+    if (team := find_team(group)) is None:
+        return data
+    if isinstance(data, Mapping | list | tuple):
+        _check_outlines(team, team.exchange(_CALL, _outline(data)))
+    return _map(partial(collective, group=group), data)
+
+
+def _map(function: Callable[[Tensor], Tensor], data: Any) -> Any:
+    if isinstance(data, Mapping):
+        result: Any = copy.copy(data) if isinstance(data, dict) else dict(data)
+        for key in sorted(data, key=str):  # ranks may have built their dicts in different orders
+            result[key] = _map(function, data[key])
+        return result
+    if isinstance(data, list | tuple):
+        items = [_map(function, item) for item in data]
+        return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
+    return None if data is None else function(data)
+
+
+def _outline(data: Any) -> Any:
+    if isinstance(data, Mapping):
+        return {str(key): _outline(value) for key, value in data.items()}
+    return [_outline(item) for item in data] if isinstance(data, list | tuple) else type(data).__name__.lower()
+
+
+def _check_outlines(team: Team, outlines: list[Any]) -> None:
+    (first, expected), *rest = [(rank, outline) for rank, outline in enumerate(outlines) if outline is not None]
+    for rank, outline in rest:
+        if outline != expected:
+            raise ValueError(f"Rank {first} passed {expected} to a collective but rank {rank} passed {outline}.")
+
+
+Team.stand_ins[_CALL] = _check_outlines

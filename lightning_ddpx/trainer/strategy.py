@@ -1,0 +1,304 @@
+"""The Lightning strategy."""
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import LayerSync
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from lightning_ddpx.comm.groups import check_backend, connect, disconnect, find_team, resolve_backend
+from lightning_ddpx.comm.team import Team
+from lightning_ddpx.data.lengths import agree_on_length
+from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_norm
+from lightning_ddpx.sync.replicas import Inventory, check_identical, check_same_tensors
+from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync
+from lightning_ddpx.trainer import calls, internals, options, processes
+from lightning_ddpx.trainer.lockstep import Lockstep
+from lightning_ddpx.trainer.metrics import syncing_metrics
+
+_LAUNCHER_PID = "LIGHTNING_DDPX_LAUNCHER_PID"
+
+
+class DDPXStrategy(internals.StrategyBase):
+    """Data-parallel training in which N ranks train and score what one process would.
+
+    Args:
+        backend: "shm", "gloo" or "nccl". "auto" is nccl on CUDA, shm for CPU ranks of one host, and otherwise gloo.
+        bucket_size_mb: How much gradient, in MiB, travels together.
+        broadcast_buffers: Whether all ranks get rank 0's buffers before each training step and before validation.
+        grad_sync: "overlapped", "synchronous", or "no_sync", under which replicas drift apart. "auto" is the faster
+            of the first two for the backend.
+        timeout: How long a rank waits for the others before the job ends, in seconds or as a timedelta.
+        check_replicas_every_n_steps: How often to check that parameters are the same on all ranks. 0 is never.
+
+    The other arguments are those of `DDPStrategy`.
+    """
+
+    strategy_name = "ddpx"
+
+    def __init__(
+        self,
+        backend: str = "auto",
+        bucket_size_mb: float = options.DEFAULT_BUCKET_SIZE_MB,
+        broadcast_buffers: bool = True,
+        grad_sync: str = "auto",
+        *,
+        timeout: float | timedelta | None = 1800,
+        check_replicas_every_n_steps: int = 0,
+        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
+        process_group_backend: str | None = None,
+        bucket_cap_mb: float | None = None,
+        ddp_comm_hook: Callable | None = None,
+        ddp_comm_state: object | None = None,
+        ddp_comm_wrapper: Callable | None = None,
+        model_averaging_period: int | None = None,
+        accelerator: Any = None,
+        parallel_devices: list[torch.device] | None = None,
+        cluster_environment: Any = None,
+        checkpoint_io: Any = None,
+        precision_plugin: Any = None,
+        **needless: bool,
+    ) -> None:
+        options.check_others(needless)
+        options.check_comm_hook(ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper, model_averaging_period, grad_sync)
+        check_grad_sync(grad_sync)
+        self.backend = options.resolve_backend(backend, process_group_backend)
+        self.bucket_size_mb = options.resolve_bucket_size(bucket_size_mb, bucket_cap_mb)
+        self.broadcast_buffers = options.check_flag("broadcast_buffers", broadcast_buffers)
+        self.grad_sync = grad_sync
+        self.timeout = options.resolve_timeout(timeout)
+        self.check_replicas_every_n_steps = options.check_interval(
+            "check_replicas_every_n_steps", check_replicas_every_n_steps
+        )
+        self.resolved_backend: str | None = None  # known once a run has begun
+        self._comm_hook = ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper
+        self._patches: internals.Patches | None = None
+        self._steps: Lockstep | None = None
+        super().__init__(
+            accelerator=accelerator,
+            parallel_devices=parallel_devices,
+            cluster_environment=cluster_environment,
+            checkpoint_io=checkpoint_io,
+            precision_plugin=precision_plugin,
+            process_group_backend=options.torch_backend(self.backend),
+            # Ranks take seconds to start, and our own timeout should come first, since its message says more.
+            timeout=timedelta(seconds=self.timeout + 30),
+            start_method=start_method,
+        )
+
+    @classmethod
+    def register_strategies(cls, strategy_registry: Any) -> None:
+        for name, method in (
+            ("ddpx", "popen"),
+            ("ddpx_spawn", "spawn"),
+            ("ddpx_fork", "fork"),
+            ("ddpx_notebook", "fork"),
+        ):
+            description = f"lightning_ddpx's data-parallel strategy, with start_method={method!r}"
+            strategy_registry.register(name, cls, description=description, override=True, start_method=method)
+
+    def validate_devices(self) -> None:
+        """Raise if the backend does not fit the Trainer's devices. Works before any rank has started."""
+        check_backend(self.backend, self.root_device)
+
+    # Starting and ending a run
+
+    def set_world_ranks(self) -> None:
+        super().set_world_ranks()
+        if self.parallel_devices:  # the Trainer calls this while it is built
+            check_backend(self.backend, self.parallel_devices[0])
+        if "LOCAL_RANK" not in os.environ:
+            os.environ[_LAUNCHER_PID] = str(os.getpid())
+
+    def setup_distributed(self) -> None:
+        launched = self.local_rank != 0 and self.launches_by_popen and _LAUNCHER_PID in os.environ
+        with processes.ending_with_parent(int(os.environ[_LAUNCHER_PID]) if launched else None):
+            super().setup_distributed()
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        processes.forgive_ranks()
+        team = connect(None, self.backend, self.timeout)
+        self.resolved_backend = resolve_backend(team, self.backend, self.root_device)
+        self._patches = internals.Patches()
+        internals.take_over_sharding(self._patches, self._trainer)
+        if team is not None:
+            self._steps = self._keep_in_step(team, self._patches)
+
+    def setup(self, trainer: Trainer) -> None:
+        self.use_layer_sync(_LayerSync())
+        if self._steps is not None and self._patches is not None:
+            self._patches.enter_context(syncing_metrics(self._module, self._steps.team))
+            if trainer.state.fn != TrainerFn.FITTING:
+                inventory = Inventory(self._module)
+                check_same_tensors(self._steps.team, "comparing models", inventory.parameters | inventory.buffers())
+        super().setup(trainer)
+
+    def configure_ddp(self) -> None:
+        self.model = wrapper = DistributedDataParallel(
+            self._module,
+            broadcast_buffers=self.broadcast_buffers,
+            bucket_size_mb=self.bucket_size_mb,
+            grad_sync=self.grad_sync,
+            backend=self.backend,
+        )
+        hook, state, hook_wrapper = self._comm_hook
+        if hook is not None:
+            wrapper.register_comm_hook(state, hook_wrapper(hook) if hook_wrapper else hook)
+        if self._steps is not None:
+            self._steps.wrapper = wrapper
+        rank_zero_info(f"ddpx: {wrapper.extra_repr()}")
+
+    def on_exception(self, exception: BaseException) -> None:
+        self._announce(exception)
+        processes.end_ranks(self.ranks_launched_here())
+
+    def teardown(self) -> None:
+        if self._steps is not None and not self._trainer.interrupted:
+            self._steps.team.exchange("the end of the run")
+        if isinstance(self.model, DistributedDataParallel):
+            self.model.close()
+            self.model = self.lightning_module
+        if self._patches is not None:
+            self._patches.close()
+        if self._steps is not None:
+            self._steps.team.monitor.guarded, self._steps.team.on_aside = False, None
+            if self._trainer.interrupted:  # the ranks are out of step, so a later run must connect afresh
+                disconnect()
+        self._patches = self._steps = None
+        super().teardown()
+
+    # Steps
+
+    def process_dataloader(self, dataloader: object) -> object:
+        return dataloader if self._steps is None else agree_on_length(self._steps.team, dataloader)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        step = partial(super().training_step, *args, **kwargs)
+        return step() if self._steps is None or self._module.automatic_optimization else self._steps.manual_step(step)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.block_backward_sync():  # a step may switch gradients back on
+            return super().validation_step(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def block_backward_sync(self) -> Iterator[None]:
+        with self.model.no_sync() if isinstance(self.model, DistributedDataParallel) else contextlib.nullcontext():
+            yield
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        # A loss that depends on no parameter must still lead this rank into the sync.
+        if self._steps is not None and self._steps.wrapper is not None and closure_loss.requires_grad:
+            closure_loss.register_hook(self._steps.wrapper._backward_started)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
+        if self._steps is None:
+            return super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self._module.automatic_optimization:
+            closure = partial(self._steps.run_closure, closure, optimizer)
+        if isinstance(optimizer, LBFGS):
+            closure = partial(self._steps.mean_loss, closure)
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
+
+    def on_validation_start(self) -> None:
+        self._share_buffers()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._has_failed:  # callbacks save before on_exception is called, and the others should not wait that long
+            self._announce(sys.exc_info()[1])
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+        if self._has_failed and self._steps is not None:
+            self._steps.team.monitor.outlive_rank_zero()
+
+    # Collectives
+
+    def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
+        if (team := self._team()) is not None:
+            team.exchange("barrier")
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        return obj if (team := self._team()) is None else calls.broadcast(team, obj, src)
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        team = self._team(group)
+        return calls.reduce(team, tensor, reduce_op) if team is not None and isinstance(tensor, Tensor) else tensor
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        team = self._team()
+        decisions = [bool(decision)] if team is None else team.exchange("reduce_boolean_decision", bool(decision))
+        return False not in decisions if all else True in decisions
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        if (team := self._team(group)) is not None:
+            return calls.all_gather(team, tensor, sync_grads)
+        return (tensor if sync_grads else tensor.detach())[None] if torch.distributed.is_initialized() else tensor
+
+    @property
+    def _module(self) -> Any:
+        return self.lightning_module
+
+    @property
+    def _trainer(self) -> Trainer:
+        return self._module.trainer
+
+    @property
+    def _has_failed(self) -> bool:
+        return internals.is_interrupted(self.lightning_module)
+
+    def _team(self, group: Any = None) -> Team | None:
+        """None after a failure too: the other ranks may be anywhere, and waiting for them would hide the cause."""
+        return None if self._has_failed else find_team(group)
+
+    def _keep_in_step(self, team: Team, patches: internals.Patches) -> Lockstep:
+        books = internals.Logbooks(patches, self._trainer, team, self._after_batches)
+        steps = Lockstep(team, self._module, self.root_device, books.log)
+        internals.take_over_training(patches, self._trainer, steps, self._check_replicas)
+        internals.take_over_evaluation(patches, self._trainer, steps)
+        internals.take_over_sigterm(patches, self._trainer, self._on_sigterm)
+        team.monitor.guarded, team.monitor.terminated_at = True, None
+        return steps
+
+    def _after_batches(self) -> None:
+        if self._trainer.training and isinstance(self.model, DistributedDataParallel):
+            self._share_buffers()
+            self.model._name_unused()
+
+    def _share_buffers(self) -> None:
+        if self.broadcast_buffers and isinstance(self.model, DistributedDataParallel):
+            self.model._sync_buffers()
+
+    def _check_replicas(self) -> None:
+        every = self.check_replicas_every_n_steps
+        if every and self._steps is not None and self._steps.is_due(self._trainer.global_step, every):
+            check_identical(self._steps.team, Inventory(self._module).parameters)
+
+    def _on_sigterm(self, number: int) -> None:
+        if self._steps is not None and self._steps.team.monitor.terminated_at is None:
+            self._steps.team.monitor.terminated_at = time.monotonic()
+            if self.launcher is not None:
+                self.launcher.kill(number)
+
+    def _announce(self, exception: BaseException | None) -> None:
+        if self._steps is not None and exception is not None:
+            self._steps.team.monitor.announce(processes.describe_failure(self.global_rank, exception))
+
+
+class _LayerSync(LayerSync):
+    def apply(self, model: nn.Module) -> nn.Module:
+        synchronize_batch_norm(model)
+        return model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        restore_batch_norm(model)
+        return model
