@@ -13,6 +13,9 @@ from lightning_ddpx.cli.resume import check_resumable, read_checkpoint
 from lightning_ddpx.cli.settings import user_errors
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, write_synthetic_cohort
 
+# summary.json has the rest.
+_SHOWN = ("val_loss", "val_recall_at_1", "val_recall_at_10", "val_mrr", "val_alignment", "val_uniformity")
+
 
 def pretrain(settings: dict[str, Any]) -> None:
     output_dir = Path(settings["output_dir"])
@@ -86,8 +89,9 @@ def _finite(scores: dict[str, float]) -> dict[str, float | None]:
 def _print_report(before: dict[str, float], after: dict[str, float], output_dir: Path) -> None:
     if after:
         print(f"\n{'tuning split':<18}{'before':>10}{'after':>10}")
-    for name, value in after.items():
-        print(f"{name:<18}{before.get(name, math.nan):>10.4f}{value:>10.4f}")
+    for name in _SHOWN:
+        if name in after:
+            print(f"{name:<18}{before.get(name, math.nan):>10.4f}{after[name]:>10.4f}")
     print(f"\nOutputs are in {output_dir}")
     for path in (CHECKPOINT, SUMMARY, "config.yaml", "logs", "synthetic_meds"):
         if (output_dir / path).exists():

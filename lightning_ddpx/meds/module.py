@@ -3,7 +3,7 @@
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ class MEDSContrastiveModule(ContrastiveModule):
     Args:
         encoder: Maps an `EventBatch` to [subjects, encoder.width]. Its output is the embedding to use afterwards.
         vocabulary: The data module's. It is saved in checkpoints, and one saved with another is refused.
+        optimizer: As for `ContrastiveModule`. The loss's own parameters get no weight decay.
         scheduler: As for `ContrastiveModule`. If it has a `total_steps` parameter that is not yet given, as
             `warmup_cosine` and `OneCycleLR` do, it is passed the run's number of optimizer steps.
         config: Settings to record in checkpoints, in JSON's types.
@@ -41,7 +42,8 @@ class MEDSContrastiveModule(ContrastiveModule):
         config: Mapping[str, Any] | None = None,
     ) -> None:
         sized = self._size_scheduler if needs_total_steps(scheduler) else scheduler
-        super().__init__(loss=loss, optimizer=optimizer, scheduler=sized, micro_batch_size=micro_batch_size)
+        grouped = self._group_parameters if callable(optimizer) else optimizer
+        super().__init__(loss=loss, optimizer=grouped, scheduler=sized, micro_batch_size=micro_batch_size)
         width: Any = getattr(encoder, "width", None)
         check_integer("encoder.width", width, 1)
         check_integer("projection_width", projection_width, 1)
@@ -50,6 +52,7 @@ class MEDSContrastiveModule(ContrastiveModule):
         self.encoder = encoder
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, projection_width))
         self.vocabulary = vocabulary
+        self._ungrouped_optimizer: Any = optimizer
         self._unsized_scheduler: Any = scheduler
         # Any other type would keep the checkpoint from loading with weights_only=True.
         self._config = json.loads(json.dumps(dict(config or {})))
@@ -88,6 +91,13 @@ class MEDSContrastiveModule(ContrastiveModule):
                 f"The checkpoint was trained with another vocabulary: {difference}. "
                 "Use the data and the train split that it was trained on."
             )
+
+    def _group_parameters(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
+        learned = {id(parameter): parameter for parameter in self.loss.parameters()}
+        network = {"params": [parameter for parameter in parameters if id(parameter) not in learned]}
+        # Decay would pull a learned temperature toward 1, and SigLIP's bias toward 0.
+        undecayed = [{"params": list(learned.values()), "weight_decay": 0.0}] if learned else []
+        return self._ungrouped_optimizer([network, *undecayed])
 
     def _size_scheduler(self, optimizer: Optimizer) -> Any:
         steps = self.trainer.estimated_stepping_batches

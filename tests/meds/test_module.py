@@ -58,6 +58,14 @@ def test_the_schedule_spans_the_run(unbroken):
     assert rates == pytest.approx([0.05 * 0.75, 0])
 
 
+def test_a_learned_temperature_is_not_decayed(cohort):
+    data, adamw = MEDSDataModule(cohort), partial(torch.optim.AdamW, weight_decay=0.5)
+    model = MEDSContrastiveModule(PooledEncoder(len(data.vocabulary)), data.vocabulary, optimizer=adamw)
+    decay = {p: group["weight_decay"] for group in model.configure_optimizers().param_groups for p in group["params"]}
+    assert decay.pop(model.loss.logit_scale) == 0
+    assert list(decay.values()) == [0.5] * (len(list(model.parameters())) - 1)
+
+
 def test_checkpoints_that_do_not_fit_are_refused(cohort, unbroken):
     path = unbroken[1] / "step=4.ckpt"
     checkpoint = torch.load(path, weights_only=True)
