@@ -35,12 +35,14 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
             raise ValueError(f"trainer.{name} must be at least 1, but is {node[name]}.")
     if node["overfit_batches"]:
         raise ValueError("trainer.overfit_batches cannot deal batches to the ranks. Use trainer.limit_train_batches.")
+    if node["barebones"]:
+        node.update(logger=False, log_every_n_steps=None)
 
     trainer = build(
         "trainer",
         node,
         strategy=build("strategy", node["strategy"]),
-        logger=False if node["barebones"] else build("logger", node["logger"]),
+        logger=build("logger", node["logger"]),
         callbacks=_callbacks(settings),
     )
     if isinstance(trainer.strategy, DDPXStrategy):
@@ -108,6 +110,6 @@ def _callbacks(settings: dict[str, Any]) -> list[Callback]:
         return callbacks
     if node["enable_progress_bar"] is not False and not any(isinstance(item, ProgressBar) for item in callbacks):
         callbacks.append(StepBar())
-    if node["enable_checkpointing"] is not False:
+    if node["enable_checkpointing"] is not False and not node["fast_dev_run"]:
         callbacks.append(LastCheckpoint(output_dir / CHECKPOINT))
     return callbacks

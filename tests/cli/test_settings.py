@@ -15,6 +15,7 @@ from omegaconf import OmegaConf
 from lightning_ddpx.cli import main
 from lightning_ddpx.cli.app import config_dir
 from lightning_ddpx.cli.assemble import build_data, build_model, build_trainer, check_schedule
+from lightning_ddpx.cli.callbacks import LastCheckpoint
 from lightning_ddpx.cli.settings import check_types
 from lightning_ddpx.meds import write_synthetic_cohort
 
@@ -43,6 +44,13 @@ def test_every_config_builds_a_model_that_gives_a_loss(choice, small_cohort, tmp
 
 def test_every_trainer_argument_is_a_key():
     assert inspect.signature(Trainer).parameters.keys() <= settings_for()["trainer"].keys()
+
+
+@pytest.mark.parametrize("override", ["barebones=true", "fast_dev_run=true", "enable_checkpointing=false"])
+def test_trainer_flags_that_turn_checkpoints_off(override):
+    assert isinstance(build_trainer(settings_for("output_dir=x")).checkpoint_callback, LastCheckpoint)
+    trainer = build_trainer(settings_for("output_dir=x", f"trainer.{override}"))
+    assert not isinstance(trainer.checkpoint_callback, LastCheckpoint)
 
 
 def test_the_default_length_does_not_cut_max_steps_short():
