@@ -3,15 +3,17 @@
 import os
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_ddpx.comm.mesh import Mesh
-from lightning_ddpx.comm.transport import FlatBuffer
+from lightning_ddpx.comm.transport import FlatBuffer, as_bytes
 
 # One piece from each of two ranks fits a core's L2 cache, so only the first pass over it reads main memory.
-PIECE_BYTES = 256 * 1024
+PIECE_BYTES = 128 * 1024
 
 
 class SharedBuffer(FlatBuffer):
@@ -25,8 +27,11 @@ class SharedBuffer(FlatBuffer):
         file = self._file = os.memfd_create("lightning_ddpx")
         self._close_file = weakref.finalize(self, os.close, file)
         os.ftruncate(file, self._nbytes)
-        self.tensor = self._map(file)
-        self._pieces: list[tuple[Tensor, ...]] | None = None
+        self._mapping = self._map(file)
+        # A storage of its own on the same memory, so that its users can be counted without the pieces below.
+        with torch.inference_mode(False):
+            self.tensor = torch.from_numpy(as_bytes(self._mapping).numpy()).view(self.dtype)[: self.numel]
+        self._pieces: list[tuple[Any, ...]] | None = None
 
     @property
     def is_new(self) -> bool:
@@ -43,35 +48,35 @@ class SharedBuffer(FlatBuffer):
                 self.peers[rank] = self._map(file)
             finally:
                 os.close(file)
-        self.peers[mesh.rank] = self.tensor
+        self.peers[mesh.rank] = self._mapping
         self._pieces = None
 
     def average_share(self, rank: int) -> None:
         """Average this rank's share and write it to every rank, which keeps replicas identical bit for bit."""
         if self._pieces is None:
             self._pieces = self._cut(rank)
-        scale = torch.tensor(1 / len(self.peers), dtype=torch.float64, device="cpu")
+        scale = 1 / len(self.peers)
         if self.dtype.itemsize < 4:  # a sum in half precision would round at each term, and could overflow
             for pieces in self._pieces:
                 mean = torch.stack(pieces).sum(0, dtype=torch.float32).mul_(scale)
                 for piece in pieces:
                     piece.copy_(mean)
-        elif len(self.peers) == 2:  # the midpoint in one pass
-            for mine, other in self._pieces:
-                other.copy_(mine.lerp_(other, 0.5))
-        else:
+            return
+        with np.errstate(all="ignore"):
             for mine, *others in self._pieces:
                 for other in others:
-                    mine.add_(other)
-                mine.mul_(scale)
+                    np.add(mine, other, mine)
+                np.multiply(mine, scale, mine)
                 for other in others:
-                    other.copy_(mine)
+                    other[:] = mine
 
-    def _cut(self, rank: int) -> list[tuple[Tensor, ...]]:
+    def _cut(self, rank: int) -> list[tuple[Any, ...]]:
         size, line = len(self.peers), 64 // self.dtype.itemsize
         share = -(-self.numel // (size * line)) * line  # whole cache lines, so that no two ranks write to one
         shares = [self.peers[(rank + step) % size][rank * share : (rank + 1) * share] for step in range(size)]
-        return list(zip(*(part.split(PIECE_BYTES // self.dtype.itemsize) for part in shares), strict=True))
+        pieces = zip(*(part.split(PIECE_BYTES // self.dtype.itemsize) for part in shares), strict=True)
+        # NumPy's calls cost less than torch's, which counts on pieces this small. It has no bfloat16.
+        return [tuple(part.numpy() for part in parts) if self.dtype.itemsize >= 4 else parts for parts in pieces]
 
     @property
     def _nbytes(self) -> int:
@@ -81,7 +86,7 @@ class SharedBuffer(FlatBuffer):
         # Unlike `mmap.mmap`, this keeps no descriptor open per mapping.
         with torch.inference_mode(False):
             storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{file}", shared=True, nbytes=self._nbytes)
-            return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage, 0, (self.numel,), (1,))
+            return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage)
 
 
 def average(mesh: Mesh, buffers: Sequence[SharedBuffer]) -> None:

@@ -57,7 +57,7 @@ class Team:
         self.tape: dict[int, Tensor] | None = None
         self.why_no_shm: str | None = None
 
-        store = group.get_group_store()
+        store = dist.distributed_c10d._get_process_group_store(group)
         store = dist.PrefixStore(f"ddpx/{store.add(f'ddpx/teams/{self.rank}', 1)}", store)
         self._arrive(store, gloo_only, timeout)
         self.monitor = Monitor(store, self.rank, self.size, timeout, _call_counter(group))

@@ -1,5 +1,6 @@
 """Walks the matrix `rows @ columns.T` one tile at a time, so that it is never held."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 # On a CPU a tile stays in a core's cache between the passes over it. A GPU needs large ones to be kept busy.
-CPU_TILE = (512, 512)
+CPU_TILE = (256, 512)
 GPU_TILE = (4096, 8192)
 
 
@@ -31,11 +32,11 @@ class Ids(NamedTuple):
 def tiles(rows: Tensor, columns: Tensor, ids: Ids | None) -> Iterator[Tile]:
     height, width = CPU_TILE if rows.is_cpu else GPU_TILE
     scratch = rows.new_empty(min(height, len(rows)) * min(width, len(columns)))
-    blocks = _blocks(columns, ids and ids.columns, width)
+    scratch_of = functools.cache(lambda height, width: scratch[: height * width].view(height, width))
+    blocks = [(part, block.T, *rest) for part, block, *rest in _blocks(columns, ids and ids.columns, width)]
     for row_slice, row_block, row_ids, row_range in _blocks(rows, ids and ids.rows, height):
         for column_slice, column_block, column_ids, column_range in blocks:
-            shape = len(row_block), len(column_block)
-            values = torch.mm(row_block, column_block.T, out=scratch[: shape[0] * shape[1]].view(shape))
+            values = torch.mm(row_block, column_block, out=scratch_of(row_block.shape[0], column_block.shape[1]))
             excluded = None
             if row_ids is not None and row_range[0] <= column_range[1] and column_range[0] <= row_range[1]:
                 excluded = row_ids[:, None] == column_ids

@@ -15,6 +15,13 @@ def agree_on_length(team: Team, loader: Any) -> Any:
     return _Unsized(loader) if None in lengths else _Sized(loader, max(lengths))
 
 
+def check_none_is_empty(team: Team, loaders: list[Any]) -> None:
+    """For loaders that are cycled together: an empty one would end its rank's epoch, and lose the others' batches."""
+    for rank, lengths in enumerate(team.exchange("comparing loaders", [length_of(loader) for loader in loaders])):
+        if 0 in lengths and set(lengths) != {0}:
+            raise ValueError(f"Of the combined loaders, rank {rank} has no batch in number {lengths.index(0)}.")
+
+
 def length_of(loader: Any) -> int | None:
     """The number of batches that this rank really has, if it is known."""
     try:

@@ -71,6 +71,7 @@ class DistributedDataParallel(nn.Module):
         self._engine: Engine | None = None
         self._hooks: BackwardHooks | None = None
         self._comm_hook: CommHook | None = None
+        self._leaf_hooks = contextlib.ExitStack()
         self._syncing = True
         self._syncs = 0
         self._weight = 1.0
@@ -147,8 +148,10 @@ class DistributedDataParallel(nn.Module):
         # A backward that reaches no parameter on this rank must still take part in the sync.
         if self._syncing and self.module.training:
             for tensor in tree_leaves(output):
-                if isinstance(tensor, Tensor) and tensor.grad_fn is not None:
-                    tensor.register_hook(self._backward_started)
+                if isinstance(tensor, Tensor) and tensor.requires_grad:
+                    handle = tensor.register_hook(self._backward_started)
+                    if tensor.is_leaf:  # it outlives this step, and its hook should not
+                        self._leaf_hooks.callback(handle.remove)
         return output
 
     def _backward_started(self, *_: Any) -> None:
@@ -165,6 +168,7 @@ class DistributedDataParallel(nn.Module):
     def _backward_ended(self) -> None:
         if not self._syncing:
             return
+        self._leaf_hooks.close()
         self._synchronizer.sync_all(self.process_group)
         if self._follow_changes():  # a parameter that this very forward made
             self._synchronizer.sync_all(self.process_group)

@@ -28,6 +28,7 @@ from torch.utils.data import DataLoader
 from lightning_ddpx.comm.groups import disconnect
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.feed import IDLE, Feed, Item, Terminated
+from lightning_ddpx.data.lengths import check_none_is_empty
 from lightning_ddpx.data.sharding import keep_last_batch, replace, shard_loader, unpad_loader
 from lightning_ddpx.trainer.lockstep import Lockstep
 from lightning_ddpx.trainer.logs import Entry, Key, SyncedLog
@@ -148,6 +149,8 @@ def take_over_training(patches: Patches, trainer: Trainer, steps: Lockstep, afte
     automatic = loop.automatic_optimization
 
     def run_epoch(run: Any, fetcher: Any) -> None:
+        if len(loaders := fetcher.combined_loader.flattened) > 1 and fetcher.combined_loader._mode == "max_size_cycle":
+            check_none_is_empty(team, loaders)
         if type(fetcher) is not _PrefetchDataFetcher:  # a step that takes `dataloader_iter` fetches for itself
             run(fetcher)
             return

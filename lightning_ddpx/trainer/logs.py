@@ -39,6 +39,8 @@ class SyncedLog:
 
     def __init__(self, team: Team, device: torch.device, write: Write) -> None:
         self.in_step = False
+        # Values on a GPU travel on the data plane, since reading them would make the host wait.
+        self.inline = device.type == "cpu"
         self._team, self._device, self._write = team, device, write
         self._entries: list[Entry] = []
         self._values: list[Tensor] = []
@@ -61,8 +63,8 @@ class SyncedLog:
     def next_step(self) -> None:
         self._this_step.clear()
 
-    def message(self, inline: bool | None = None) -> tuple | None:
-        """What waits to be sent. Values on a GPU stay out of it, since reading them would make the host wait."""
+    def message(self, inline: bool = False) -> tuple | None:
+        """What waits to be sent."""
         if not self._entries:
             return None
         entries = []
@@ -71,7 +73,7 @@ class SyncedLog:
             self._numbers[key] = number, (head := (tuple(key), reduction, dtype, options))
             entries.append((number, weight, None if head == sent else head))
         self._entries = []
-        if not (self._device.type == "cpu" if inline is None else inline):
+        if not (inline or self.inline):
             return entries, None
         values, self._values = self._values, []
         return entries, [float(value) for value in values]

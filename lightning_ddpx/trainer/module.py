@@ -12,8 +12,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lightning_ddpx.contrastive import ClipLoss, RetrievalMetrics
+from lightning_ddpx.data.rows import count_rows, slice_rows
 from lightning_ddpx.sync.batchnorm import has_batch_norm
-from lightning_ddpx.trainer.chunks import encode_in_chunks, split_rows
+from lightning_ddpx.trainer.chunks import encode_in_chunks
 from lightning_ddpx.trainer.mixin import GatherMixin
 
 
@@ -59,7 +60,8 @@ class ContrastiveModule(GatherMixin, LightningModule):
 
     def split_batch(self, batch: Any, size: int) -> Sequence[Any]:
         """The batch in order, in chunks of at most `size` rows. Knows tensors, tuples, lists, dicts and dataclasses."""
-        return split_rows(batch, size)
+        rows = count_rows(batch, "Override split_batch(batch, size) to say how to split it.")
+        return [slice_rows(batch, slice(start, start + size)) for start in range(0, rows, size)]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         self._warn_of_pitfalls()

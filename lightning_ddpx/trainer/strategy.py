@@ -129,6 +129,8 @@ class DDPXStrategy(internals.StrategyBase):
     def setup_environment(self) -> None:
         super().setup_environment()
         processes.forgive_ranks()
+        if self.precision_plugin.precision == "64-true":  # or a checkpoint's weights would pass through float32
+            self.precision_plugin.convert_module(self._module)
         team = connect(None, self.backend, self.timeout)
         self.resolved_backend = resolve_backend(team, self.backend, self.root_device)
         self._patches = internals.Patches()

@@ -1,0 +1,94 @@
+"""Real ranks that many tests share, since starting them costs seconds."""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import traceback
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(["lightning_ddpx", "pytest"])
+TIMEOUT_SECONDS = int(os.environ.get("DDPX_TEST_TIMEOUT", 60))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+class Ranks:
+    """`run(function, *args)` calls it on every rank, with float64 as the default, and returns the results."""
+
+    def __init__(self, size, backend="gloo"):
+        self.size, self.backend = size, backend
+        self.workers = []
+
+    def run(self, function, *args, **kwargs):
+        outcomes = self._call(function, args, kwargs)
+        if failures := [f"rank {rank}: {text}" for rank, (failed, _, text) in enumerate(outcomes) if failed]:
+            self.stop()
+            raise AssertionError("\n".join(failures))
+        return [value for _, value, _ in outcomes]
+
+    def errors(self, function, *args, **kwargs):
+        """Each rank's error message. Every rank must raise."""
+        outcomes = self._call(function, args, kwargs)
+        self.stop()
+        assert all(failed for failed, _, _ in outcomes), outcomes
+        return [message for _, message, _ in outcomes]
+
+    def stop(self):
+        for process, _ in self.workers:
+            process.kill()
+            process.join()
+        self.workers = []
+
+    def _call(self, function, args, kwargs):
+        if not self.workers:
+            port = free_port()
+            for rank in range(self.size):
+                ours, theirs = CONTEXT.Pipe()
+                process = CONTEXT.Process(target=_serve, args=(rank, self.size, port, self.backend, theirs))
+                process.start()
+                theirs.close()
+                self.workers.append((process, ours))
+        try:
+            for _, pipe in self.workers:
+                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            outcomes = []
+            for _, pipe in self.workers:
+                patience = 5 if any(failed for failed, _, _ in outcomes) else 2 * TIMEOUT_SECONDS
+                outcomes.append(pickle.loads(pipe.recv_bytes()) if pipe.poll(patience) else (True, "hangs", "hangs"))
+            return outcomes
+        except BaseException:
+            self.stop()
+            raise
+
+
+def _serve(rank, size, port, backend, pipe):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
+    torch.set_num_threads(1)
+    if backend == "nccl":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(backend, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT_SECONDS))
+    while True:
+        try:
+            function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            os._exit(0)
+        torch.set_default_dtype(torch.float64)
+        try:
+            outcome = pickle.dumps((False, function(*args, **kwargs), ""))
+        except BaseException as error:
+            outcome = pickle.dumps((True, f"{type(error).__name__}: {error}", traceback.format_exc()))
+        pipe.send_bytes(outcome)

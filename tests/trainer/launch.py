@@ -1,0 +1,78 @@
+"""Starts tests/trainer/script.py as a user would, and watches all its processes."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from tests.oracles import assert_same
+from tests.ranks import free_port
+from tests.trainer.jobs import Regression, in_batches, train_alone
+
+ROOT = Path(__file__).parent.parent.parent
+
+
+class Launch(contextlib.AbstractContextManager):
+    def __init__(self, folder, before=(), python=(), environment=None, **settings):
+        self.folder, self.log = folder, folder / f"output {len(list(folder.glob('output *')))}"
+        command = [*before, sys.executable, *python, "-m", "tests.trainer.script", folder, json.dumps(settings)]
+        variables = {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                command,
+                cwd=ROOT,
+                env=os.environ | variables | (environment or {}),
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+            )
+
+    def __exit__(self, *_):
+        for pid in self.living():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def pid(self, rank):
+        """Waits until that rank is in its second step."""
+        path = self.folder / f"pid {rank}"
+        self.wait_for(lambda: path.exists() and path.read_text(), 120)
+        return int(path.read_text())
+
+    def ends_within(self, seconds):
+        """The exit code, once no process is left."""
+        self.wait_for(lambda: not self.living(), seconds)
+        return self.process.wait()
+
+    def wait_for(self, condition, seconds):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.1)
+
+    def living(self):
+        """The processes that carry this job's folder in their command line, or share its session."""
+        found = []
+        for folder in Path("/proc").glob("[0-9]*"):
+            with contextlib.suppress(OSError):
+                state, _, _, session = (folder / "stat").read_text().rpartition(")")[2].split()[:4]
+                ours = int(session) == self.process.pid or f"\0{self.folder}\0" in (folder / "cmdline").read_text()
+                if ours and state != "Z":
+                    found.append(int(folder.name))
+        return found
+
+
+def assert_trained(folder, ranks):
+    want = train_alone(Regression(0), in_batches(range(24), 12))
+    assert_same([torch.load(folder / f"result {rank}")[0] for rank in ranks], [want] * len(ranks))

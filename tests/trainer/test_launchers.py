@@ -1,0 +1,130 @@
+import contextlib
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.oracles import assert_same
+from tests.ranks import free_port
+from tests.trainer.jobs import Regression
+from tests.trainer.launch import Launch, assert_trained
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+
+
+@pytest.mark.parametrize("strategy", ["ddpx", "ddpx_spawn", "ddpx_fork", "ddpx_notebook"])
+def test_each_name_trains_and_predicts_and_ends_quietly(tmp_path, strategy):
+    with Launch(tmp_path, strategy=strategy, predict=True) as job:
+        assert job.ends_within(120) == 0, job.output
+        assert "backend=shm" in job.output and "TCPStore" not in job.output
+    assert_trained(tmp_path, [0])
+    weights, predictions = torch.load(tmp_path / "result 0")
+    (model := Regression()).load_state_dict(weights)
+    assert_same(predictions, model(torch.arange(5)))
+
+
+def test_torchrun(tmp_path):
+    with Launch(tmp_path, python=[*TORCHRUN, f"--master-port={free_port()}"]) as job:
+        assert job.ends_within(120) == 0, job.output
+    assert_trained(tmp_path, [0, 1])
+
+
+def slurm_tasks(stack, folder, size, **settings):
+    common = {
+        "NTASKS": size,
+        "NTASKS_PER_NODE": size,
+        "JOB_NAME": "job",
+        "JOB_ID": 1,
+        "NODEID": 0,
+        "NODELIST": "localhost",
+    }
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    tasks = []
+    for rank in range(size):
+        variables = {
+            f"SLURM_{name}": str(value) for name, value in (common | {"PROCID": rank, "LOCALID": rank}).items()
+        }
+        tasks.append(stack.enter_context(Launch(folder, environment=variables | address, devices=size, **settings)))
+    return tasks
+
+
+def test_slurm(tmp_path):
+    with contextlib.ExitStack() as stack:
+        assert [task.ends_within(120) for task in slurm_tasks(stack, tmp_path, 2)] == [0, 0]
+    assert_trained(tmp_path, [0, 1])
+
+
+def test_a_killed_rank_is_named_where_no_launcher_watches(tmp_path):
+    with contextlib.ExitStack() as stack:
+        *others, _ = slurm_tasks(stack, tmp_path, 3, faults={2: "die"}, strategy={"backend": "gloo"})
+        for task in others:
+            assert task.ends_within(120) != 0 and "rank 2 has exited" in task.output, task.output
+
+
+def ip(*arguments):
+    subprocess.run(["ip", *arguments], check=True, capture_output=True)
+
+
+@pytest.fixture
+def hosts():
+    """Two network namespaces, joined by a link and to nothing else."""
+    if shutil.which("ip") is None:
+        pytest.skip("making network namespaces needs the `ip` command, from iproute2")
+    names = [f"ddpx-{os.getpid()}-{number}" for number in range(2)]
+    with contextlib.ExitStack() as undo:
+        try:
+            for name in names:
+                ip("netns", "add", name)
+                undo.callback(ip, "netns", "delete", name)
+            ip("link", "add", "wire", "netns", names[0], "type", "veth", "peer", "wire", "netns", names[1])
+        except subprocess.CalledProcessError as error:
+            pytest.skip(f"network namespaces cannot be made here: {error.stderr.decode().strip()}")
+        for number, name in enumerate(names, start=1):
+            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wire")
+            ip("-n", name, "link", "set", "wire", "up")
+            ip("-n", name, "link", "set", "lo", "up")
+        yield names
+
+
+def on_hosts(stack, hosts, folder, **settings):
+    return [
+        stack.enter_context(
+            Launch(
+                folder,
+                before=["ip", "netns", "exec", name],
+                python=[
+                    *TORCHRUN,
+                    "--nnodes=2",
+                    f"--node-rank={number}",
+                    "--master-addr=10.77.0.1",
+                    "--master-port=29500",
+                ],
+                environment={"GLOO_SOCKET_IFNAME": "wire"},
+                num_nodes=2,
+                **settings,
+            )
+        )
+        for number, name in enumerate(hosts)
+    ]
+
+
+def test_two_hosts_of_two_ranks_train_as_one_process(hosts, tmp_path):
+    with contextlib.ExitStack() as stack:
+        jobs = on_hosts(stack, hosts, tmp_path)
+        assert [job.ends_within(180) for job in jobs] == [0, 0], jobs[0].output
+        assert "backend=gloo" in jobs[0].output
+    assert_trained(tmp_path, range(4))
+
+
+def test_cutting_the_link_ends_both_hosts_jobs_at_the_timeout(hosts, tmp_path):
+    with contextlib.ExitStack() as stack:
+        jobs = on_hosts(stack, hosts, tmp_path, strategy={"timeout": 8}, pause=0.05, max_epochs=10_000)
+        jobs[1].pid(3)
+        ip("-n", hosts[1], "link", "set", "wire", "down")
+        for job in jobs:
+            assert job.ends_within(8 + 15) != 0 and "RankError" in job.output, job.output
+        assert "No answer from rank 2 and rank 3" in jobs[0].output
