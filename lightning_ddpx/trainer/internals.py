@@ -296,6 +296,9 @@ class Logbooks:
                 weight = book.batch_size = book.batch_size or extract_batch_size(book.batch)
             dtype = torch.float64 if torch.float64 in (value.dtype, torch.get_default_dtype()) else torch.float32
             options["reduce_fx"] = reduction
+            if not book:  # Lightning does not read an empty book, so nothing would flush this entry
+                original(hook, name, value, batch_size=1, **options)
+                book.reset()
             self.log.add(Entry(key, reduction, 1 if weight is None else int(weight), dtype, options), value)
 
     def _write(self, entry: Entry, value: Any, shown: Tensor | None) -> None:

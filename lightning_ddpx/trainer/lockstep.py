@@ -29,6 +29,7 @@ class Lockstep:
         self._filler = contextlib.ExitStack()
         self._givers = list(range(team.size))
         self._last_step = 0
+        self._loss_missing = False
 
     def start_training_batch(self, active: list[int]) -> None:
         self.log.next_step()
@@ -47,7 +48,9 @@ class Lockstep:
         """Around forward, backward and the optimizer's step."""
         with keeping_statistics(self._module) if self.team.is_filler else contextlib.nullcontext():
             yield
-        self.team.standing_by = False
+        if self._loss_missing:  # under accumulation no sync would hold such a rank until the others' backward is over
+            self.team.exchange("the end of backward")
+        self.team.standing_by = self._loss_missing = False
 
     def manual_step(self, step: Callable[[], Any]) -> Any:
         self.log.in_step = True
@@ -79,6 +82,7 @@ class Lockstep:
         if all(gave for gave, _ in reports):
             return loss
 
+        self._loss_missing = True
         # The others' losses may depend on this rank's rows, and only this rank can take that gradient further.
         needed = team.exchange("a step with no loss on some ranks", set() if loss is None else collectives_behind(loss))
         statistics = [layer for layer in self._module.modules() if isinstance(layer, SyncBatchNorm)]

@@ -128,7 +128,7 @@ def test_low_precision_at_the_lowest_temperature_is_close_to_float64(kind, name,
     )
     assert value.item() == pytest.approx(exact.item(), rel=1e-4, abs=1e-6)
     for found, expected in zip(got, want, strict=True):
-        room = max(torch.finfo(dtype).eps, 2e-4) * expected.abs().max() + 1e-5
+        room = max(torch.finfo(dtype).eps, 2e-4) * expected.abs().max() + 1e-4  # logits of 100 round by 1e-5
         assert (found.double() - expected).abs().max() <= room
 
 

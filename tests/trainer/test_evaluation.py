@@ -102,6 +102,11 @@ def test_several_loaders_some_too_short_for_a_rank(ranks, limit):
 
 
 class OutOfOrder(Regression):
+    read_at_once = 2
+
+    def on_train_start(self):
+        self.trainer.strategy._steps.log.inline = self.inline  # if not, values travel as they do on a GPU
+
     def log_both(self, prefix, **options):
         values = [("apples", 1.0 + 2 * rank()), ("pears", 10.0 + 20 * rank())]
         for name, value in values[:: -1 if rank() else 1]:
@@ -109,7 +114,8 @@ class OutOfOrder(Regression):
 
     def training_step(self, rows, index):
         self.log_both("step")
-        self.read_at_once = self.trainer.callback_metrics["step apples"].item()
+        if self.inline:
+            self.read_at_once = self.trainer.callback_metrics["step apples"].item()
         return super().training_step(rows, index)
 
     def on_train_batch_end(self, *_):
@@ -123,10 +129,7 @@ class OutOfOrder(Regression):
 
 def log_out_of_order(backend, on_data_plane):
     model, job = OutOfOrder(), trainer({"backend": backend})
-    if on_data_plane:  # as values on a GPU travel
-        model.on_train_start = lambda: setattr(job.strategy._steps.log, "inline", False)
-        model.training_step = lambda rows, index: model.log_both("step") or Regression.training_step(model, rows, index)
-        model.read_at_once = 2
+    model.inline = not on_data_plane
     job.fit(model, DataLoader(range(8), batch_size=2))
     return {name: value.item() for name, value in job.callback_metrics.items()}, model.read_at_once
 

@@ -137,7 +137,7 @@ class Tunable(Regression):
 
 
 def find_learning_rate(folder):
-    model, job = Tunable(), trainer(default_root_dir=folder)
+    model, job = Tunable(), trainer(default_root_dir=folder, max_epochs=8)
     Tuner(job).lr_find(model, loader(2), num_training=30)
     job.fit(model, loader(2))
     return model.lr, model.state_dict()
@@ -149,7 +149,7 @@ def test_the_learning_rate_finder(ranks, tmp_path):
     assert_same(second, (rate, weights), 0)
     model = Regression(0)
     assert_same(
-        weights, train_alone(model, in_batches(range(24), 6), optimizer=torch.optim.SGD(model.parameters(), rate))
+        weights, train_alone(model, in_batches(range(24), 6), epochs=8, optimizer=torch.optim.SGD(model.parameters(), rate))
     )
 
 
