@@ -10,10 +10,20 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: default
 
-task: pretrain
+task: pretrain  # embed or probe
 seed: 0
 output_dir: null  # null: a new folder under outputs/
-ckpt_path: null  # a checkpoint to resume
+ckpt_path: null  # the checkpoint to resume, to embed with or to probe
+checkpoint_every_n_steps: 500  # and after each epoch
+profile: false  # report where a training step's time goes
+
+probe:
+  held_out: false  # score it too, once every choice is made
+  fractions: [0.1, 0.3, 1.0]  # of the train labels
+  draws: 5  # subsets that a fraction below 1 is averaged over
+  inverse_penalties: [1.0e-4, 3.0e-4, 1.0e-3, 3.0e-3, 0.01, 0.03, 0.1, 0.3, 1.0]  # scikit-learn's C
+  resamples: 1000  # of subjects, for the intervals
+  summary_codes: 500  # the most frequent ones make up the summaries baseline
 
 hydra:
   # Hydra must create nothing before output_dir has been checked.
@@ -23,9 +33,30 @@ hydra:
   job:
     name: lightning-ddpx
   help:
-    header: |
-      Contrastive pre-training on MEDS data. With no arguments it trains on a synthetic cohort.
+    template: |
+      Contrastive pre-training on MEDS data, embeddings, and a score for them.
 
-        lightning-ddpx data.root=DIR trainer.devices=2 trainer.max_epochs=50 output_dir=runs/first
-        lightning-ddpx data.root=DIR trainer.max_epochs=80 ckpt_path=runs/first/checkpoints/last.ckpt
-        lightning-ddpx --multirun data.root=DIR seed=0,1,2
+      Tasks:
+        task=pretrain  train an encoder without labels (the default; without data.root, on a synthetic cohort)
+        task=embed     write embeddings.parquet, with one row for each label row or subject
+        task=probe     score the embeddings with a linear probe, beside two baselines
+
+        lightning-ddpx data.root=DIR output_dir=run
+        lightning-ddpx task=embed data.root=DIR data.labels=DIR ckpt_path=run/checkpoints/last.ckpt output_dir=run
+        lightning-ddpx task=probe data.root=DIR data.labels=DIR ckpt_path=run/checkpoints/last.ckpt output_dir=run
+
+      Common overrides:
+        trainer.devices=4         the number of ranks
+        trainer.max_epochs=50     the length of pre-training
+        data.batch_size=256       of all ranks together
+        ckpt_path=FILE            resume pre-training
+        logger=tensorboard        in place of CSV
+        probe.held_out=true       score held_out too
+        --multirun seed=0,1,2     a job for each value, in a folder of its own
+        --config-dir DIR          add choices, encoders and modules of your own
+        --cfg job                 print every setting, and do not run
+
+      Groups (group=choice):
+
+      $APP_CONFIG_GROUPS
+      --hydra-help lists Hydra's own flags.

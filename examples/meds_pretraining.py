@@ -20,9 +20,9 @@ from lightning_ddpx.meds import (
 )
 
 
-def main(root):
+def main(root, cache_dir=None):
     pl.seed_everything(0)
-    data = MEDSDataModule(root, batch_size=128)  # of both ranks together
+    data = MEDSDataModule(root, batch_size=128, cache_dir=cache_dir)  # of both ranks together
     model = MEDSContrastiveModule(
         PooledEncoder(len(data.vocabulary)),
         data.vocabulary,
@@ -37,5 +37,8 @@ def main(root):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1] if len(sys.argv) > 1 else write_synthetic_cohort(scratch))
+    if len(sys.argv) > 1:
+        main(sys.argv[1])
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            main(write_synthetic_cohort(f"{scratch}/meds"), f"{scratch}/cache")

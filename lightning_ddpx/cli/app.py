@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import os
 import subprocess
 import sys
 from datetime import datetime
@@ -13,11 +14,14 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_ddpx.cli.embed import embed
+from lightning_ddpx.cli.overrides import check_keys, given_keys, unused_by_task
 from lightning_ddpx.cli.pretrain import pretrain
+from lightning_ddpx.cli.probe import probe
 from lightning_ddpx.cli.quiet import quieten
 from lightning_ddpx.cli.settings import check_types, user_errors
 
-_TASKS = {"pretrain": pretrain}
+_TASKS = {"pretrain": pretrain, "embed": embed, "probe": probe}
 
 
 def main() -> None:
@@ -34,13 +38,17 @@ def config_dir() -> Path:
 
 def _run_job(config: DictConfig) -> None:
     job = HydraConfig.get()
+    given = given_keys(job.overrides.task)
+    # A user's classes may lie beside their configs, or here, where `python -m` would find them too.
+    folders = [source.path for source in job.runtime.config_sources if source.schema == "file"]
+    sys.path += [path for path in (*folders, job.runtime.cwd) if path not in (*sys.path, str(config_dir()))]
     with user_errors():
         if not isinstance(config.task, str) or config.task not in _TASKS:
             raise ValueError(f"task={config.task} does not exist. The tasks are: {', '.join(_TASKS)}.")
         output_dir = _output_dir(config)
         config.output_dir = str(output_dir).replace("${", r"\${")
         settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        _check_unused(settings)
+        check_keys(settings, given)
         check_types(settings)
     arguments = _arguments_to_repeat(output_dir)
     if job.mode == RunMode.MULTIRUN:
@@ -50,7 +58,12 @@ def _run_job(config: DictConfig) -> None:
             raise SystemExit(f"lightning-ddpx: job {job.job.num} failed with status {status}, so the sweep stops.")
     else:
         sys.argv[1:] = arguments
-        _TASKS[config.task](settings)
+        if (unused := unused_by_task(config.task, given)) and os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"Not used by task={config.task}: {', '.join(unused)}", flush=True)
+        try:
+            _TASKS[config.task](settings, given)
+        except OSError as error:  # a full disk, most often
+            raise SystemExit(f"lightning-ddpx: {error}") from error
 
 
 def _output_dir(config: DictConfig) -> Path:
@@ -63,16 +76,6 @@ def _output_dir(config: DictConfig) -> Path:
     first = Path("outputs", datetime.now().strftime("%Y-%m-%d_%H-%M-%S")).resolve()
     later = (first.with_name(f"{first.name}_{n}") for n in itertools.count(2))
     return next(path for path in itertools.chain([first], later) if not path.exists())
-
-
-def _check_unused(settings: dict) -> None:
-    known = {"task", "seed", "output_dir", "ckpt_path", "data", "model", "loss", "strategy", "trainer", "logger"}
-    if unknown := sorted(settings.keys() - known):
-        raise ValueError(f"Nothing reads {', '.join(unknown)}. The keys are: {', '.join(sorted(known))}.")
-    overridden = {line.lstrip("+~").split("=")[0].split(".")[0] for line in HydraConfig.get().overrides.task}
-    for key in ("strategy", "logger"):
-        if key in overridden and settings["trainer"].get(key) != settings.get(key):
-            raise ValueError(f"trainer.{key} replaces all of `{key}`, so the override of `{key}` would have no effect.")
 
 
 def _arguments_to_repeat(output_dir: Path) -> list[str]:

@@ -1,27 +1,31 @@
 """Build a run's trainer, data and model from its settings, and find their faults while no rank has started."""
 
+import inspect
 import math
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from lightning_ddpx.cli.callbacks import LastCheckpoint, RunFacts, SeedEachEpoch, StepBar
+from lightning_ddpx.cli.callbacks import Curves, RunFacts, SeedEachBatch, StepBar
+from lightning_ddpx.cli.checkpoints import LastCheckpoint, StandAlone
+from lightning_ddpx.cli.inputs import data_root
 from lightning_ddpx.cli.settings import bind, build
-from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, write_synthetic_cohort
+from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule
+from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.module import needs_total_steps
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 CHECKPOINT = Path("checkpoints", "last.ckpt")
-SUMMARY = Path("summary.json")
+FACTS = Path(".ranks.json")
+CURVES = Path("curves.png")
 _DEFAULT_EPOCHS = 20
 _DEFAULT_CPU_RANKS = 2
 
 
-def build_trainer(settings: dict[str, Any]) -> Trainer:
+def build_trainer(settings: dict[str, Any], training: bool = True) -> Trainer:
     node = dict(settings["trainer"])
     if node["accelerator"] == "auto":
         # Lightning's own choice on Apple silicon is MPS, which no distributed strategy supports.
@@ -37,13 +41,15 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
         raise ValueError("trainer.overfit_batches cannot deal batches to the ranks. Use trainer.limit_train_batches.")
     if node["barebones"]:
         node.update(logger=False, log_every_n_steps=None)
+    if not training:
+        node.update(logger=False, enable_checkpointing=False)
 
     trainer = build(
         "trainer",
         node,
         strategy=build("strategy", node["strategy"]),
         logger=build("logger", node["logger"]),
-        callbacks=_callbacks(settings),
+        callbacks=_callbacks(settings, training),
     )
     if isinstance(trainer.strategy, DDPXStrategy):
         trainer.strategy.validate_devices()
@@ -53,23 +59,31 @@ def build_trainer(settings: dict[str, Any]) -> Trainer:
 
 
 def build_data(settings: dict[str, Any]) -> MEDSDataModule:
-    node = settings["data"]
-    if node["root"] is None:
-        # Every rank makes the same cohort, so none has to wait for another.
-        with tempfile.TemporaryDirectory() as folder:
-            return build("data", node, root=write_synthetic_cohort(folder))
-    root, output_dir = Path(str(node["root"])).expanduser().resolve(), Path(settings["output_dir"])
-    if output_dir.is_relative_to(root):
-        raise ValueError(f"output_dir ({output_dir}) lies inside data.root, which is never written to. Choose another.")
-    return build("data", node, root=root)
+    node = {name: value for name, value in settings["data"].items() if name != "labels"}
+    return build("data", node, root=data_root(settings))
 
 
-def build_model(settings: dict[str, Any], data: MEDSDataModule) -> MEDSContrastiveModule:
-    # `dropout` reaches the encoder by interpolation.
-    node = {name: value for name, value in settings["model"].items() if name != "dropout"}
-    encoder = build("model.encoder", node["encoder"], vocabulary_size=len(data.vocabulary))
-    loss = build("loss", settings["loss"])
-    return build("model", node, encoder=encoder, vocabulary=data.vocabulary, loss=loss, config=settings)
+def build_model(settings: dict[str, Any], data: MEDSDataModule) -> LightningModule:
+    """A user's own module is given those of `vocabulary`, `vocabulary_size`, `loss` and `config` that it takes."""
+    node, objects = dict(settings["model"]), {"vocabulary_size": len(data.vocabulary)}
+    target = bind("model", {"_target_": node["_target_"]}).func  # type: ignore[attr-defined]
+    takes = inspect.signature(target).parameters
+    is_meds = isinstance(target, type) and issubclass(target, MEDSContrastiveModule)
+    given: dict[str, Any] = {}
+    if node.get("encoder") is not None:
+        given["encoder"] = build("model.encoder", node["encoder"], **objects)
+        if "dropout" not in takes:  # it has reached the encoder by interpolation
+            node.pop("dropout", None)
+    offered = {**objects, "vocabulary": data.vocabulary, "loss": build("loss", settings["loss"]), "config": settings}
+    passed_on = set()
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
+        passed_on = {"loss", "vocabulary", "config"} if is_meds else {"loss"}
+    given |= {name: value for name, value in offered.items() if name in takes or name in passed_on}
+    if settings["loss"] is not None and "loss" not in given:
+        raise ValueError(f"{node['_target_']} takes no `loss`, so loss.* would have no effect. Add loss=none.")
+    if not is_meds and node.get("scheduler") and needs_total_steps(bind("model.scheduler", node["scheduler"])):
+        raise ValueError(f"Set model.scheduler.total_steps: {node['_target_']} does not fill it in.")
+    return build("model", node, **given)
 
 
 def check_schedule(settings: dict[str, Any], trainer: Trainer, data: MEDSDataModule) -> None:
@@ -88,10 +102,10 @@ def check_schedule(settings: dict[str, Any], trainer: Trainer, data: MEDSDataMod
         raise ValueError(f"trainer.limit_val_batches={limit} leaves no batch.")
 
     model = settings["model"]
-    if model["optimizer"] is None:
+    if model.get("optimizer") is None:
         return
     optimizer = build("model.optimizer", model["optimizer"], params=[torch.zeros(1, 1, requires_grad=True)])
-    if model["scheduler"] is None:
+    if model.get("scheduler") is None:
         return
     length = {}
     if needs_total_steps(bind("model.scheduler", model["scheduler"])):
@@ -101,15 +115,26 @@ def check_schedule(settings: dict[str, Any], trainer: Trainer, data: MEDSDataMod
     build("model.scheduler", model["scheduler"], optimizer=optimizer, **length)
 
 
-def _callbacks(settings: dict[str, Any]) -> list[Callback]:
+def _callbacks(settings: dict[str, Any], training: bool) -> list[Callback]:
     node, output_dir = settings["trainer"], Path(settings["output_dir"])
     given = node["callbacks"] or []
     callbacks = [build("trainer.callbacks", item) for item in (given if isinstance(given, list) else [given])]
-    callbacks += [SeedEachEpoch(settings["seed"]), RunFacts(output_dir / SUMMARY)]
+    for name, kind in (("profile", bool), ("checkpoint_every_n_steps", int)):
+        if type(settings[name]) is not kind:
+            raise TypeError(f"{name}={settings[name]!r} is not valid. It takes {kind.__name__}.")
+    check_integer("checkpoint_every_n_steps", settings["checkpoint_every_n_steps"], 1)
+    callbacks.append(RunFacts(output_dir / FACTS))
+    if not training:
+        return callbacks
+    callbacks += [SeedEachBatch(settings["seed"]), StandAlone(settings), Curves(output_dir / CURVES)]
+    if settings["profile"]:
+        from lightning_ddpx import StepProfiler
+
+        callbacks.append(StepProfiler())
     if node["barebones"]:
         return callbacks
     if node["enable_progress_bar"] is not False and not any(isinstance(item, ProgressBar) for item in callbacks):
         callbacks.append(StepBar())
     if node["enable_checkpointing"] is not False and not node["fast_dev_run"]:
-        callbacks.append(LastCheckpoint(output_dir / CHECKPOINT))
+        callbacks.append(LastCheckpoint(output_dir / CHECKPOINT, settings["checkpoint_every_n_steps"]))
     return callbacks

@@ -9,42 +9,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm  # type: ignore[import-untyped]
 
+from lightning_ddpx.cli.pictures import draw_curves
 from lightning_ddpx.cli.quiet import quieten
-
-
-class LastCheckpoint(Checkpoint):
-    """Keep one checkpoint up to date: after each epoch, and at the step where training stops.
-
-    Lightning's `save_last` misses the final weights when a run stops between its saves.
-    """
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._saved_step: int | None = None
-
-    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        # Lightning is about to count this epoch as finished. Saved now, a resumed run takes the rest of it.
-        if (trainer.should_stop or trainer.global_step == trainer.max_steps) and not trainer.is_last_batch:
-            self._save(trainer)
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
-
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
-
-    def _save(self, trainer: Trainer) -> None:
-        if trainer.global_step == self._saved_step:
-            return
-        self._saved_step = trainer.global_step
-        # A kill during the write must leave the previous checkpoint whole.
-        partial = self.path.with_suffix(".partial")
-        trainer.save_checkpoint(partial, weights_only=False)
-        if trainer.is_global_zero:
-            partial.replace(self.path)
+from lightning_ddpx.meds.atomic import write_text
 
 
 class RunFacts(Callback):
@@ -63,21 +33,58 @@ class RunFacts(Callback):
             stock = str(dist.get_backend()) if dist.is_initialized() else None
             backend = getattr(trainer.strategy, "resolved_backend", stock)
             facts = {"backend": backend, "world_size": trainer.world_size, "global_step": trainer.global_step}
-            self.path.write_text(json.dumps(facts))
+            write_text(self.path, json.dumps(facts))
 
 
-class SeedEachEpoch(Callback):
-    """Give each rank its own dropout masks, which neither earlier validation nor a resume between epochs can shift."""
+class Curves(Callback):
+    """Draw the run's metrics when it ends, whatever the logger. They travel in checkpoints, and so span a resume."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._curves: dict[str, list[list[float]]] = {}
+        self._losses: list[torch.Tensor] = []
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any) -> None:
+        if outputs and "loss" in outputs:
+            self._losses.append(outputs["loss"] * trainer.accumulate_grad_batches)  # which Lightning has divided by
+        if self._losses and (trainer.is_last_batch or len(self._losses) == 100):
+            self._add(trainer, "train_loss", torch.stack(self._losses).mean())
+            self._losses = []
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            for name in trainer.callback_metrics.keys() & {"val_loss", "val_recall_at_1", "val_recall_at_10"}:
+                self._add(trainer, name, trainer.callback_metrics[name])
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._losses:
+            self._add(trainer, "train_loss", torch.stack(self._losses).mean())
+        if trainer.is_global_zero:
+            draw_curves(self.path, self._curves)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._curves
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._curves = state_dict
+
+    def _add(self, trainer: Trainer, name: str, value: torch.Tensor) -> None:
+        self._curves.setdefault(name, []).append([trainer.global_step, float(value)])
+
+
+class SeedEachBatch(Callback):
+    """Give each rank its own dropout masks, which neither earlier validation nor a resume can shift."""
 
     def __init__(self, seed: int) -> None:
         self.seed = seed
 
-    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        entropy = np.random.SeedSequence([self.seed, trainer.global_rank, trainer.global_step])
-        torch.manual_seed(int(entropy.generate_state(1)[0]))
-
-    # A resume within an epoch skips the hook above.
-    on_train_start = on_train_epoch_start
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        entropy = np.random.SeedSequence([self.seed, trainer.global_rank, trainer.current_epoch, batch_idx])
+        seed = int(entropy.generate_state(1)[0])
+        # torch.manual_seed would queue a call, with its traceback, for every kind of device that is not in use.
+        torch.default_generator.manual_seed(seed)
+        if pl_module.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
 
 
 class StepBar(ProgressBar):

@@ -5,23 +5,34 @@ import math
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer, seed_everything
-from omegaconf import OmegaConf
+from lightning.pytorch import LightningModule, Trainer
 
-from lightning_ddpx.cli.assemble import CHECKPOINT, SUMMARY, build_data, build_model, build_trainer, check_schedule
-from lightning_ddpx.cli.resume import check_resumable, read_checkpoint
+from lightning_ddpx.cli.assemble import (
+    CHECKPOINT,
+    CURVES,
+    FACTS,
+    build_data,
+    build_model,
+    build_trainer,
+    check_schedule,
+)
+from lightning_ddpx.cli.inputs import as_path, begin_output, list_outputs, seed
+from lightning_ddpx.cli.resume import check_resumable
 from lightning_ddpx.cli.settings import user_errors
-from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, write_synthetic_cohort
+from lightning_ddpx.meds import MEDSDataModule
+from lightning_ddpx.meds.atomic import write_text
+from lightning_ddpx.meds.checkpoint import read_checkpoint
 
+SUMMARY = "summary.json"
 # summary.json has the rest.
 _SHOWN = ("val_loss", "val_recall_at_1", "val_recall_at_10", "val_mrr", "val_alignment", "val_uniformity")
 
 
-def pretrain(settings: dict[str, Any]) -> None:
+def pretrain(settings: dict[str, Any], given: set[str]) -> None:
     output_dir = Path(settings["output_dir"])
-    ckpt_path = None if settings["ckpt_path"] is None else Path(str(settings["ckpt_path"])).expanduser().resolve()
+    ckpt_path = as_path(settings["ckpt_path"])
     with user_errors():
-        _seed(settings["seed"])
+        seed(settings["seed"])
         checkpoint = read_checkpoint(ckpt_path) if ckpt_path else None
         trainer = build_trainer(settings)
         data = build_data(settings)
@@ -39,39 +50,24 @@ def pretrain(settings: dict[str, Any]) -> None:
     after = _score(trainer, model, data, None)
 
     if trainer.is_global_zero:
-        facts = json.loads((output_dir / SUMMARY).read_text())
+        facts = json.loads((output_dir / FACTS).read_text())
+        (output_dir / FACTS).unlink()
         summary = {**facts, "val_loss": None, **_finite(after), "before": _finite(before), "data": data.counts}
-        (output_dir / SUMMARY).write_text(json.dumps(summary, indent=2) + "\n")
+        write_text(output_dir / SUMMARY, json.dumps(summary, indent=2) + "\n")
         _print_report(before, after, output_dir)
 
 
-def _seed(seed: Any) -> None:
-    if type(seed) is not int or not 0 <= seed < 2**32:
-        raise ValueError(f"seed must be an integer from 0 to {2**32 - 1}, but is {seed!r}.")
-    seed_everything(seed, verbose=False)
-
-
 def _begin_output(output_dir: Path, settings: dict[str, Any], ckpt_path: Path | None) -> None:
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        OmegaConf.save(settings, output_dir / "config.yaml")
-    except OSError as error:
-        raise OSError(f"output_dir: cannot write to {output_dir}: {error.strerror}.") from error
+    begin_output(settings, "config.yaml")
     # An earlier run's summary must not be taken for this one's.
     (output_dir / SUMMARY).unlink(missing_ok=True)
     if ckpt_path:
         print(f"Resuming {ckpt_path}", flush=True)
     elif (output_dir / CHECKPOINT).exists():
         print(f"Starting afresh: {output_dir / CHECKPOINT} will be replaced. To resume it, set ckpt_path.", flush=True)
-    if settings["data"]["root"] is None:
-        print("No data.root was given, so this run uses a synthetic cohort.", flush=True)
-        if not (output_dir / "synthetic_meds").exists():
-            write_synthetic_cohort(output_dir / "synthetic_meds")
 
 
-def _score(
-    trainer: Trainer, model: MEDSContrastiveModule, data: MEDSDataModule, ckpt_path: Path | None
-) -> dict[str, float]:
+def _score(trainer: Trainer, model: LightningModule, data: MEDSDataModule, ckpt_path: Path | None) -> dict[str, float]:
     if trainer.limit_val_batches == 0:
         return {}
     # Under spawn each call has new processes, and each would start a log of its own.
@@ -92,7 +88,4 @@ def _print_report(before: dict[str, float], after: dict[str, float], output_dir:
     for name in _SHOWN:
         if name in after:
             print(f"{name:<18}{before.get(name, math.nan):>10.4f}{after[name]:>10.4f}")
-    print(f"\nOutputs are in {output_dir}")
-    for path in (CHECKPOINT, SUMMARY, "config.yaml", "logs", "synthetic_meds"):
-        if (output_dir / path).exists():
-            print(f"  {path}")
+    list_outputs(output_dir, CHECKPOINT, SUMMARY, CURVES, "config.yaml", "logs", "synthetic_meds")

@@ -16,6 +16,7 @@ _WARNINGS = (
     r"Using `DistributedSampler` with the dataloaders",  # ours repeats no subject
     r"You're resuming from a checkpoint that ended before the epoch ended",  # ours resumes
     r"GPU available but not used",
+    r"Couldn't infer the batch indices fetched from your dataloader",  # our batches carry their own
 )
 
 

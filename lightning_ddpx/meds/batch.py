@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ddpx.meds.cohort import STATIC
+from lightning_ddpx.meds.prepare import STATIC
 from lightning_ddpx.meds.views import View
 
 _MICROSECONDS_PER_DAY = 86_400_000_000

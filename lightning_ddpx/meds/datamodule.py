@@ -1,21 +1,20 @@
 """From a MEDS folder to loaders of paired views."""
 
 import os
-from pathlib import Path
 from typing import Any
 
-import polars as pl
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
+from lightning_ddpx.meds.cache import EventStore, open_store
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.cohort import Cohort
 from lightning_ddpx.meds.pairs import GlobalBatchSampler, PairDataset
-from lightning_ddpx.meds.reader import SPLITS, read_events, read_splits
-from lightning_ddpx.meds.views import RandomCut
-from lightning_ddpx.meds.vocabulary import apply_vocabulary, fit_vocabulary
+from lightning_ddpx.meds.subjects import SPLITS
+from lightning_ddpx.meds.views import RandomCut, Views
+from lightning_ddpx.meds.vocabulary import Vocabulary
 
 
 class MEDSDataModule(LightningDataModule):
@@ -26,15 +25,17 @@ class MEDSDataModule(LightningDataModule):
 
     Args:
         root: The folder that holds `data/` and `metadata/`.
-        batch_size: Subjects in a step, on all ranks together.
+        batch_size: Pairs in a step, on all ranks together.
         views: How a record becomes two views. `RandomCut()` by default.
         max_events: A longer view is thinned at random to this many events.
         seed: With the epoch and the subject's id, it decides the order and the views.
         num_workers: Loader processes for each rank.
+        vocabulary: A checkpoint's, to go on with its model. By default it is fitted on the train split.
+        cache_dir: Where the prepared events are kept. By default `~/.cache/lightning-ddpx`.
 
     Attributes:
-        vocabulary: The codes and value statistics of the train split.
-        counts: For each split, its `subjects` and `events`, and how many of them were left out as `too_short` to pair
+        vocabulary: The codes and value statistics in use.
+        counts: For each split, its `subjects`, `pairs` and `events`, and how many were left out as `too_short` to pair
             and as `unknown_code_events`.
     """
 
@@ -43,23 +44,26 @@ class MEDSDataModule(LightningDataModule):
         root: str | os.PathLike[str],
         *,
         batch_size: int = 128,
-        views: RandomCut | None = None,
+        views: Views | None = None,
         max_events: int = 4096,
         seed: int = 0,
         num_workers: int = 0,
+        vocabulary: Vocabulary | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         check_integer("batch_size", batch_size, 2)  # a lone subject has no negatives
         check_integer("max_events", max_events, 1)
         check_integer("seed", seed, 0)
         check_integer("num_workers", num_workers, 0)
-        self.root = Path(root).expanduser()
-        self.batch_size, self.seed, self.num_workers = batch_size, seed, num_workers
+        self.batch_size, self.max_events, self.seed, self.num_workers = batch_size, max_events, seed, num_workers
         self.counts: dict[str, dict[str, int]] = {}
         self._pairs: dict[str, PairDataset] = {}
         self._unsaid: list[str] = []
         self._start = (0, 0)
-        self._read(views or RandomCut(), max_events)
+        store = open_store(root, cache_dir)
+        self.vocabulary = store.fit_vocabulary() if vocabulary is None else vocabulary
+        self._read(store, (views or RandomCut()).for_vocabulary(self.vocabulary))
 
     def setup(self, stage: str) -> None:
         if getattr(self.trainer, "overfit_batches", 0):
@@ -104,41 +108,33 @@ class MEDSDataModule(LightningDataModule):
     def teardown(self, stage: str) -> None:
         self._start = (0, 0)
 
-    def _read(self, views: RandomCut, max_events: int) -> None:
-        events, splits = read_events(self.root), read_splits(self.root)
-        for split in SPLITS:
-            subjects = splits.filter(pl.col("split") == split)
-            rows = events.join(subjects, on="subject_id", how="semi")
-            if split == "train":
-                if rows.is_empty():
-                    raise ValueError(f"{self.root}: the splits file puts no subject that has events in `train`.")
-                self.vocabulary = fit_vocabulary(rows)
-            known = apply_vocabulary(self.vocabulary, rows)
-            pairs = PairDataset(Cohort(subjects["subject_id"].to_numpy(), known), views, max_events, self.seed)
-            short, unknown = subjects.height - len(pairs), rows.height - known.height
-            self._pairs[split] = pairs
+    def _read(self, store: EventStore, views: Views) -> None:
+        cohort, self._split_source = Cohort(store, self.vocabulary), store.split_source
+        self._unsaid += store.notes
+        for split, events in zip(SPLITS, store.counts, strict=False):
+            members = store.members(split)
+            pairs = self._pairs[split] = PairDataset(cohort, members, views, self.max_events, self.seed)
+            unknown = int(events[cohort.index_of_code == 0].sum())
             self.counts[split] = {
-                "subjects": subjects.height,
-                "too_short": short,
-                "events": rows.height,
+                "subjects": len(members),
+                "too_short": pairs.too_short,
+                "pairs": len(pairs),
+                "events": int(events.sum()),
                 "unknown_code_events": unknown,
             }
             self._unsaid.append(
-                f"{split}: {subjects.height:,} subjects ({short:,} too short to pair), "
-                f"{rows.height:,} events ({unknown:,} with unknown codes)"
+                f"{split}: {len(members):,} subjects ({pairs.too_short:,} too short to pair), {len(pairs):,} pairs, "
+                f"{events.sum():,} events ({unknown:,} with unknown codes)"
             )
-        assigned = splits.filter(pl.col("split").is_in(SPLITS))
-        if others := events.join(assigned, on="subject_id", how="anti")["subject_id"].n_unique():
-            self._unsaid.append(f"Left out: {others:,} subjects that are in none of {', '.join(SPLITS)}")
         self._require_pairs("train")
         self._require_pairs("tuning")
 
     def _require_pairs(self, split: str) -> None:
-        if len(self._pairs[split]) < 2:
-            counts = self.counts[split]
+        subjects, short = self.counts[split]["subjects"], self.counts[split]["too_short"]
+        if subjects - short < 2:
             raise ValueError(
-                f"{self.root}: the {split} split has {counts['subjects']} subjects, of which {counts['too_short']} are "
-                "too short to pair. It needs two or more that have events with known codes at two distinct times."
+                f"By {self._split_source}, the {split} split has {subjects} subjects, of which {short} are too short "
+                f"to pair. It needs two or more that have {self._pairs[split].views.needs}."
             )
 
     def _loader(self, split: str) -> DataLoader:

@@ -1,4 +1,4 @@
-"""The Lightning module that pre-trains an event encoder, and what it adds to a checkpoint."""
+"""The Lightning module that pre-trains an event encoder."""
 
 import inspect
 import json
@@ -9,12 +9,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lightning_ddpx.meds.checkpoint import check_vocabulary, describe_run
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.vocabulary import Vocabulary, describe_difference
 from lightning_ddpx.trainer.module import ContrastiveModule
-
-FORMAT_VERSION = 1
-"""Of `checkpoint["meds"]`. Keys may be added without raising it."""
 
 
 class MEDSContrastiveModule(ContrastiveModule):
@@ -60,6 +58,9 @@ class MEDSContrastiveModule(ContrastiveModule):
     def encode(self, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:
         return self.head(self.encoder(batch["a"])), self.head(self.encoder(batch["b"]))
 
+    def groups(self, batch: Mapping[str, Any]) -> Tensor | None:
+        return batch.get("groups")
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         # Lightning converts the module only after it has loaded a checkpoint, which rounds float64 weights to float32.
@@ -70,27 +71,12 @@ class MEDSContrastiveModule(ContrastiveModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint["meds"] = {
-            "format_version": FORMAT_VERSION,
-            "vocabulary": self.vocabulary.state_dict(),
-            "config": self._config,
-        }
+        data = getattr(self.trainer, "datamodule", None)
+        checkpoint["meds"] = describe_run(self, self.vocabulary, data, self._config)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if "meds" not in checkpoint:
-            raise ValueError("The checkpoint holds no MEDS vocabulary, so it is not one of MEDS pre-training.")
-        saved = checkpoint["meds"]
-        if saved["format_version"] > FORMAT_VERSION:
-            raise ValueError(
-                f"The checkpoint has format version {saved['format_version']}, but this lightning_ddpx reads only up "
-                f"to {FORMAT_VERSION}. Upgrade it."
-            )
-        if difference := describe_difference(Vocabulary.from_state_dict(saved["vocabulary"]), self.vocabulary):
-            raise ValueError(
-                f"The checkpoint was trained with another vocabulary: {difference}. "
-                "Use the data and the train split that it was trained on."
-            )
+        check_vocabulary(checkpoint, self.vocabulary)
 
     def _group_parameters(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         learned = {id(parameter): parameter for parameter in self.loss.parameters()}

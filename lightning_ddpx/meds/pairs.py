@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from lightning_ddpx.meds.batch import collate
 from lightning_ddpx.meds.cohort import Cohort
-from lightning_ddpx.meds.views import RandomCut, thin
+from lightning_ddpx.meds.views import Views, thin
 
 Key = tuple[int, int]
 """An epoch and a position in the data set. The epoch travels in the key, as persistent workers hear of nothing else."""
@@ -19,26 +19,35 @@ _ORDER_STREAM, _VIEW_STREAM = 0, 1
 
 
 class PairDataset(Dataset[dict[str, Any]]):
-    """The subjects that can be paired. A list of keys gives a whole batch: `a`, `b` and `subject_id`."""
+    """The pairs that `members` give. A list of keys gives a whole batch: `a`, `b` and `subject_id`.
 
-    def __init__(self, cohort: Cohort, views: RandomCut, max_events: int, seed: int) -> None:
+    Where a subject can give several pairs, the batch also has `groups`.
+    """
+
+    def __init__(self, cohort: Cohort, members: np.ndarray, views: Views, max_events: int, seed: int) -> None:
         self.cohort, self.views, self.max_events, self.seed = cohort, views, max_events, seed
-        self.subjects = np.flatnonzero([views.can_pair(cohort[i]) for i in range(len(cohort))])
+        counts = np.array([views.count_pairs(cohort.record(subject)) for subject in members], np.int64)
+        self.too_short = int((counts == 0).sum())
+        self._subject = np.repeat(members, counts)
+        self._pair = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        self._grouped = bool(self._pair.any())
 
     def __len__(self) -> int:
-        return len(self.subjects)
+        return len(self._subject)
 
     def __getitem__(self, keys: Sequence[Key]) -> dict[str, Any]:
         firsts, seconds, subject_ids = [], [], []
         for epoch, position in keys:
-            subject = self.subjects[position]
-            subject_id = int(self.cohort.subject_ids[subject])
-            rng = np.random.default_rng([self.seed, _VIEW_STREAM, epoch, subject_id % 2**64])
-            first, second = self.views(self.cohort[subject], rng)
+            subject, pair = int(self._subject[position]), int(self._pair[position])
+            subject_id = int(self.cohort.store.subject_ids[subject])
+            rng = np.random.default_rng([self.seed, _VIEW_STREAM, epoch, pair, subject_id % 2**64])
+            first, second = self.views(self.cohort.record(subject), rng, pair)
             firsts.append(thin(first, self.max_events, rng))
             seconds.append(thin(second, self.max_events, rng))
             subject_ids.append(subject_id)
-        return {"a": collate(firsts), "b": collate(seconds), "subject_id": torch.tensor(subject_ids, dtype=torch.int64)}
+        ids = torch.tensor(subject_ids, dtype=torch.int64)
+        groups = {"groups": ids} if self._grouped else {}
+        return {"a": collate(firsts), "b": collate(seconds), "subject_id": ids, **groups}
 
 
 class GlobalBatchSampler(DistributedSampler[list[Key]]):

@@ -6,13 +6,13 @@ from torch import Tensor, nn
 from lightning_ddpx.meds.batch import EventBatch
 from lightning_ddpx.meds.checks import check_fraction, check_integer
 
-_FEATURES = 4  # (1, z) averaged evenly, and (1, z) averaged by recency
+_FEATURES = 6  # presence; the mean, minimum and maximum of z; and, weighted by recency, its mean and the log count
 _FADE = 1e-3  # a code whose recency weights sum to less than this fades out, instead of dividing zero by zero
 _MINUTE_IN_DAYS = 1 / 1440
 
 
 class PooledEncoder(nn.Module):
-    """Average (1, z) over each code's events, evenly and by recency, and map the result to [subjects, width].
+    """Summarise each code's events, evenly and by recency, and map the result to [subjects, width].
 
     The map is a weighted bag of table rows, so its cost follows the events and not the vocabulary.
 
@@ -62,7 +62,10 @@ class PooledEncoder(nn.Module):
         count, total, weight, weighted = (
             z.new_zeros(len(keys)).index_add_(0, slot, term) for term in (torch.ones_like(z), z, recency, recency * z)
         )
-        features = [torch.ones_like(count), total / count, weight / (weight + _FADE), weighted / (weight + _FADE)]
+        low, high = (
+            z.new_zeros(len(keys)).scatter_reduce_(0, slot, z, end, include_self=False) for end in ("amin", "amax")
+        )
+        features = [torch.ones_like(count), total / count, low, high, weighted / (weight + _FADE), weight.log1p() / 2]
         return keys // self.vocabulary_size, keys % self.vocabulary_size, torch.stack(features, dim=1)
 
     def _decay_days(self, events: EventBatch, days: Tensor) -> Tensor | float:

@@ -1,56 +1,53 @@
-"""Read a MEDS folder, of version 0.3.0 or later, into tables of one fixed schema. Nothing here writes."""
+"""Read the files of a MEDS folder, of version 0.3.0 or later, into tables of one fixed schema. Nothing here writes."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 import polars as pl
 
-SPLITS = ("train", "tuning", "held_out")
 _SPLIT_FILES = ("subject_splits.parquet", "patient_splits.parquet")
+_EXACT_IN_FLOAT = {pl.Float32: 2**24, pl.Float64: 2**53}
 
 
-def read_events(root: Path) -> pl.DataFrame:
-    """Every event: `subject_id`, `time` (microseconds, null if static), `code`, `numeric_value` (finite or null)."""
+def find_shards(root: Path) -> list[Path]:
     if not root.is_dir():
         raise FileNotFoundError(f"The MEDS folder {root} does not exist, or is not a folder.")
-    data = root / "data"
-    # Editors and file systems leave hidden copies, such as `._0.parquet`, that are not shards.
-    shards = [
-        path
-        for path in sorted(data.rglob("*.parquet"))
-        if path.is_file() and not any(part.startswith(".") for part in path.relative_to(data).parts)
-    ]
-    if not shards:
+    if not (shards := find_parquet(root / "data")):
         raise ValueError(
-            f"{root} is not a MEDS folder: there is no .parquet file under {data}. "
+            f"{root} is not a MEDS folder: there is no .parquet file under {root / 'data'}. "
             "Give the folder that holds data/ and metadata/."
         )
-    return pl.concat([_read_shard(path) for path in shards])
+    return shards
 
 
-def read_splits(root: Path) -> pl.DataFrame:
-    """One row for each subject: `subject_id`, `split`."""
-    candidates = [root / "metadata" / name for name in _SPLIT_FILES]
-    path = next((path for path in candidates if path.is_file()), None)
-    if path is None:
-        raise ValueError(f"{candidates[0]} is missing. It must put each subject_id in a split: {', '.join(SPLITS)}.")
-    with _naming_file(path):
-        table = pl.scan_parquet(path, glob=False)
-        schema = table.collect_schema()
-        _require(path, schema, "split")
-        splits = table.select(_subject_id(path, schema), pl.col("split").cast(pl.String)).unique().collect()
-    repeated = splits.filter(pl.col("subject_id").is_duplicated()).sort("subject_id", "split")
-    if repeated.height:
-        subject, first = repeated.row(0)
-        raise ValueError(f"{path}: subject {subject} is in two splits, {first} and {repeated['split'][1]}.")
-    return splits
+def find_parquet(folder: Path) -> list[Path]:
+    """Names that begin with `.` or `_` are skipped, as by Arrow and Spark: `._0.parquet`, `_temporary`, `__MACOSX`."""
+
+    def refuse(error: OSError) -> None:
+        raise OSError(f"{error.filename} cannot be listed: {error.strerror}.")
+
+    found, seen = [], set()
+    for parent, folders, files in os.walk(folder, onerror=refuse, followlinks=True) if folder.is_dir() else ():
+        if (real := Path(parent).resolve()) in seen:  # a link that leads back
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if name[0] not in "._")
+        found += [Path(parent, name) for name in files if name[0] not in "._" and name.lower().endswith(".parquet")]
+    return sorted(found)
 
 
-def _read_shard(path: Path) -> pl.DataFrame:
-    with _naming_file(path):
-        table = pl.scan_parquet(path, glob=False)
-        schema = table.collect_schema()
+def find_splits_file(root: Path) -> Path | None:
+    return next((path for name in _SPLIT_FILES if os.path.lexists(path := root / "metadata" / name)), None)
+
+
+def read_events(path: Path, rows_at_once: int, ids_only: bool = False) -> Iterator[pl.DataFrame]:
+    """`subject_id`, `time` (microseconds, null if static), `code` and `numeric_value` (finite or null), in pieces."""
+    with _opening(path) as (table, schema, rows):
+        if not rows:  # tools often write these without the columns, or without their types
+            return
         if "code" not in schema and isinstance(schema.get("events"), pl.List):
             raise ValueError(
                 f"{path} has the nested layout from before MEDS 0.2 (one row a patient, with a list of events). "
@@ -58,34 +55,71 @@ def _read_shard(path: Path) -> pl.DataFrame:
             )
         _require(path, schema, "time", "code")
         value = pl.col("numeric_value") if "numeric_value" in schema else pl.lit(None)
-        value = value.cast(pl.Float64)
-        events = table.select(
-            _subject_id(path, schema),
-            _microseconds(path, schema),
+        value = value.cast(pl.Float64).cast(pl.Float32)  # MEDS's own type, so that a wider one changes nothing
+        columns = [
+            _microseconds(path, schema, "time"),
             pl.col("code").cast(pl.String),
             pl.when(value.is_finite()).then(value).alias("numeric_value"),
-        ).collect()
-    for column in ("subject_id", "code"):
-        if nulls := events[column].null_count():
-            raise ValueError(f"{path}: `{column}` is null in {nulls} rows, which MEDS does not allow.")
-    return events
+        ]
+        for start in range(0, rows, rows_at_once):
+            piece = table.slice(start, rows_at_once).select(_id_column(path, schema), *([] if ids_only else columns))
+            yield _checked(path, piece.collect(), *([] if ids_only else ["code"]))
 
 
-def _subject_id(path: Path, schema: pl.Schema) -> pl.Expr:
+def read_splits(path: Path) -> pl.DataFrame:
+    """`subject_id` and `split`."""
+    with _opening(path) as (table, schema, _):
+        _require(path, schema, "split")
+        return _checked(path, table.select(_id_column(path, schema), pl.col("split").cast(pl.String)).collect())
+
+
+def read_labels(path: Path) -> pl.DataFrame | None:
+    """`subject_id`, `prediction_time` (microseconds) and `boolean_value` (maybe null). None for an empty file."""
+    with _opening(path) as (table, schema, rows):
+        if not rows:
+            return None
+        _require(path, schema, "prediction_time")
+        value = pl.col("boolean_value") if "boolean_value" in schema else pl.lit(None)
+        time = _microseconds(path, schema, "prediction_time")
+        value = value.cast(pl.Float64).fill_nan(None).alias("boolean_value")
+        labels = _checked(path, table.select(_id_column(path, schema), time, value).collect(), "prediction_time")
+    if odd := set(labels["boolean_value"].unique()) - {0, 1, None}:
+        raise ValueError(f"{path}: `boolean_value` must hold true or false, but holds {min(odd)}.")
+    return labels.cast({"boolean_value": pl.Boolean})
+
+
+def _id_column(path: Path, schema: pl.Schema) -> pl.Expr:
     # MEDS called it patient_id up to version 0.3.1.
     name = "patient_id" if "patient_id" in schema and "subject_id" not in schema else "subject_id"
     _require(path, schema, name)
-    if not schema[name].is_integer():
-        raise ValueError(f"{path}: `{name}` must hold integers, but holds {schema[name]}.")
-    return pl.col(name).cast(pl.Int64).alias("subject_id")
+    return pl.col(name).alias("subject_id")
 
 
-def _microseconds(path: Path, schema: pl.Schema) -> pl.Expr:
-    if schema["time"] == pl.Null:
-        return pl.col("time").cast(pl.Int64)
-    if schema["time"] not in (pl.Datetime, pl.Date):
-        raise ValueError(f"{path}: `time` must hold timestamps, but holds {schema['time']}.")
-    return pl.col("time").dt.epoch("us")
+def _checked(path: Path, table: pl.DataFrame, *not_null: str) -> pl.DataFrame:
+    """The table with its ids as Int64, if that loses nothing."""
+    for column in ("subject_id", *not_null):
+        if nulls := table[column].null_count():
+            raise ValueError(f"{path}: `{column}` is null in {nulls} rows, which MEDS does not allow.")
+    given = table["subject_id"]
+    ids = (given if given.dtype.is_numeric() else given.cast(pl.String)).cast(pl.Int64, strict=False)
+    wrong = ids.is_null()
+    if given.dtype.is_numeric() and not given.dtype.is_integer():
+        limit = next((limit for kind, limit in _EXACT_IN_FLOAT.items() if given.dtype == kind), 2**63 - 1)
+        wrong |= (ids.cast(given.dtype) != given) | (ids.abs() >= limit)
+    if wrong.any():
+        raise ValueError(
+            f"{path}: `subject_id` must hold exact 64-bit integers, but holds {given.filter(wrong)[0]!r} "
+            f"as {given.dtype}."
+        )
+    return table.with_columns(ids)
+
+
+def _microseconds(path: Path, schema: pl.Schema, name: str) -> pl.Expr:
+    if schema[name] == pl.Null:
+        return pl.col(name).cast(pl.Int64)
+    if schema[name] not in (pl.Datetime, pl.Date):
+        raise ValueError(f"{path}: `{name}` must hold timestamps or dates, but holds {schema[name]}.")
+    return pl.col(name).dt.epoch("us")
 
 
 def _require(path: Path, schema: pl.Schema, *columns: str) -> None:
@@ -95,9 +129,11 @@ def _require(path: Path, schema: pl.Schema, *columns: str) -> None:
 
 
 @contextmanager
-def _naming_file(path: Path) -> Iterator[None]:
+def _opening(path: Path) -> Iterator[tuple[pl.LazyFrame, pl.Schema, int]]:
     try:
-        yield
-    except (pl.exceptions.PolarsError, OSError) as error:
+        table = pl.scan_parquet(path, glob=False, hive_partitioning=False)
+        schema = table.collect_schema()
+        yield table, schema, table.select(pl.len()).collect().item() if schema else 0
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError) as error:
         cause = str(error).partition("\n")[0]
         raise ValueError(f"{path} cannot be read as a MEDS parquet file: {cause}") from error

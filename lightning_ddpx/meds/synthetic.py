@@ -18,14 +18,17 @@ def write_synthetic_cohort(root: str | os.PathLike[str], *, subjects: int = 1280
     """Write two-day stays into the new or empty folder `root`, split 80/10/10, and return its path.
 
     Each subject has hidden traits that set the levels of some lab values and the odds of each diagnosis. Other labs are
-    pure noise, so an encoder must learn which events tell subjects apart.
+    pure noise, so an encoder must learn which events tell subjects apart. The labels in `labels/outcome` follow two
+    of the traits.
     """
     check_integer("subjects", subjects, 20)
     check_integer("seed", seed, 0)
     root = Path(root)
     if root.exists() and any(root.iterdir()):
         raise FileExistsError(f"{root} is not empty. Give a new folder for the synthetic cohort.")
-    events = _draw_events(subjects, np.random.default_rng(seed))
+    rng = np.random.default_rng(seed)
+    traits = rng.normal(size=(subjects, _TRAITS))
+    events = _draw_events(traits, rng)
     names = ["train"] * 8 + ["tuning", "held_out"]
     splits = pl.DataFrame({"subject_id": range(subjects), "split": [names[i % 10] for i in range(subjects)]})
 
@@ -34,6 +37,12 @@ def write_synthetic_cohort(root: str | os.PathLike[str], *, subjects: int = 1280
         folder.mkdir(parents=True)
         shard = events.join(members, on="subject_id", how="semi").sort("subject_id", "time", "code")
         shard.write_parquet(folder / "0.parquet")
+    (root / "labels" / "outcome").mkdir(parents=True)
+    splits.select(
+        "subject_id",
+        prediction_time=pl.lit(_START_MICROSECONDS + 48 * 60 * _MICROSECONDS_PER_MINUTE).cast(pl.Datetime("us")),
+        boolean_value=pl.Series(2 * (traits[:, 1] + traits[:, 2]) + rng.logistic(size=subjects) > 1),
+    ).write_parquet(root / "labels" / "outcome" / "0.parquet")
     metadata = root / "metadata"
     metadata.mkdir()
     splits.write_parquet(metadata / "subject_splits.parquet")
@@ -42,8 +51,8 @@ def write_synthetic_cohort(root: str | os.PathLike[str], *, subjects: int = 1280
     return root
 
 
-def _draw_events(subjects: int, rng: np.random.Generator) -> pl.DataFrame:
-    traits = rng.normal(size=(subjects, _TRAITS))
+def _draw_events(traits: np.ndarray, rng: np.random.Generator) -> pl.DataFrame:
+    subjects = len(traits)
     levels = np.zeros((subjects, _LABS + _NOISE_LABS))
     levels[:, :_LABS] = traits @ rng.normal(size=(_TRAITS, _LABS)) / np.sqrt(_TRAITS)
     log_odds = traits @ rng.normal(size=(_TRAITS, _DIAGNOSES)) / np.sqrt(_TRAITS)

@@ -1,5 +1,6 @@
-"""Ways to make two views of one subject's record."""
+"""Ways to make two views of one subject's record. No event is in both, and neither view is empty."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -8,8 +9,9 @@ import numpy as np
 
 from lightning_ddpx.meds.checks import check_fraction
 from lightning_ddpx.meds.cohort import Record
+from lightning_ddpx.meds.vocabulary import Vocabulary
 
-_MICROSECONDS_PER_HOUR = 3_600_000_000
+MICROSECONDS_PER_HOUR = 3_600_000_000
 
 
 @dataclass(frozen=True)
@@ -21,16 +23,47 @@ class View:
     end: int
 
 
-class RandomCut:
-    """The events up to a random cut, and those after it. No event is in both views, and neither view is empty.
+class Views(ABC):
+    """`drop_code` is the probability that a view loses all its events of a code."""
+
+    needs = ""  # what a subject must have to give a pair, for messages
+
+    def __init__(self, drop_code: float) -> None:
+        check_fraction("drop_code", drop_code)
+        self.drop_code = drop_code
+
+    def for_vocabulary(self, vocabulary: Vocabulary) -> "Views":
+        return self
+
+    @abstractmethod
+    def count_pairs(self, record: Record) -> int:
+        """How many pairs the record gives in each epoch."""
+
+    @abstractmethod
+    def _sides(self, record: Record, rng: np.random.Generator, pair: int) -> list[tuple[np.ndarray, int]]:
+        """For each view, a mask of the record's rows and the time that it is seen from."""
+
+    def __call__(self, record: Record, rng: np.random.Generator, pair: int = 0) -> tuple[View, View]:
+        # A draw for each code of a large vocabulary would cost more than finding the record's own.
+        slot = record.code if record.code.max() < 2048 else np.unique(record.code, return_inverse=True)[1]
+        views, slots = [], int(slot.max()) + 1
+        for side, end in self._sides(record, rng, pair):
+            rows = (side & (rng.random(slots) >= self.drop_code)[slot]).nonzero()[0]
+            views.append(View(record, rows if len(rows) else side.nonzero()[0], end))
+        return views[0], views[1]
+
+
+class RandomCut(Views):
+    """The events up to a random cut, and those after it.
 
     Args:
         between: The range that the cut is drawn from, uniformly.
         unit: With "record", the range is a share of the subject's distinct times, which suits any length of record and
             is not stretched by a birth date. With "hours", it counts from the subject's first timed event; a cut
             past the record's end moves back to its last time but one.
-        drop_code: The probability that a view loses all its events of a code.
     """
+
+    needs = "events with known codes at two distinct times"
 
     def __init__(
         self,
@@ -38,6 +71,7 @@ class RandomCut:
         unit: Literal["record", "hours"] = "record",
         drop_code: float = 0.2,
     ) -> None:
+        super().__init__(drop_code)
         limits = {"record": 1.0, "hours": np.inf}
         if unit not in limits:
             raise ValueError(f"unit must be 'record' or 'hours', but is {unit!r}.")
@@ -45,34 +79,46 @@ class RandomCut:
             raise ValueError(
                 f"between must be two rising numbers from 0 to {limits[unit]} for unit={unit!r}, but is {between!r}."
             )
-        check_fraction("drop_code", drop_code)
-        self.between, self.unit, self.drop_code = tuple(between), unit, drop_code
+        self.between, self.unit = tuple(between), unit
 
-    def can_pair(self, record: Record) -> bool:
-        """Whether the record has the two distinct times that a cut needs."""
+    def count_pairs(self, record: Record) -> int:
         times = record.time[record.static_count :]
-        return len(times) > 1 and bool(times[0] < times[-1])
+        return int(len(times) > 1 and times[0] < times[-1])
 
-    def __call__(self, record: Record, rng: np.random.Generator) -> tuple[View, View]:
+    def _sides(self, record: Record, rng: np.random.Generator, pair: int) -> list[tuple[np.ndarray, int]]:
         static = record.static_count
         cut = self._draw_cut(record.time[static:], rng)
         before = record.time <= cut
         # A static row in both views would give the match away.
         before[:static] = rng.random(static) < 0.5
-        codes, code_of_row = np.unique(record.code, return_inverse=True)
-        views = []
-        for side, end in ((before, cut), (~before, int(record.time[-1]))):
-            kept = side & (rng.random(len(codes)) >= self.drop_code)[code_of_row]
-            views.append(View(record, (kept if kept.any() else side).nonzero()[0], end))
-        return views[0], views[1]
+        return [(before, cut), (~before, int(record.time[-1]))]
 
     def _draw_cut(self, times: np.ndarray, rng: np.random.Generator) -> int:
-        candidates = times[:-1][times[:-1] < times[1:]]  # every distinct time but the last
         draw = rng.uniform(self.between[0], self.between[1])
-        if self.unit == "record":
-            return int(candidates[min(int(draw * len(candidates)), len(candidates) - 1)])
-        cut = int(times[0]) + int(draw * _MICROSECONDS_PER_HOUR)
-        return cut if cut < int(times[-1]) else int(candidates[-1])
+        if self.unit == "hours" and (cut := int(times[0]) + int(draw * MICROSECONDS_PER_HOUR)) < int(times[-1]):
+            return cut
+        candidates = times[:-1][times[:-1] < times[1:]]  # every distinct time but the last
+        share = draw if self.unit == "record" else 1
+        return int(candidates[min(int(share * len(candidates)), len(candidates) - 1)])
+
+
+class RandomSubsets(Views):
+    """Two random subsets of the whole record, each with `share` of its events, so at most half."""
+
+    needs = "two events with known codes"
+
+    def __init__(self, share: float = 0.5, drop_code: float = 0.2) -> None:
+        super().__init__(drop_code)
+        if not 0 < share <= 0.5:
+            raise ValueError(f"share must be above 0 and at most 0.5, but is {share!r}.")
+        self.share = share
+
+    def count_pairs(self, record: Record) -> int:
+        return int(len(record.time) > 1)
+
+    def _sides(self, record: Record, rng: np.random.Generator, pair: int) -> list[tuple[np.ndarray, int]]:
+        subset = rng.permutation(len(record.time)) // max(int(self.share * len(record.time)), 1)
+        return [(subset == side, int(record.time[-1])) for side in (0, 1)]
 
 
 def thin(view: View, max_events: int, rng: np.random.Generator) -> View:
@@ -80,5 +126,6 @@ def thin(view: View, max_events: int, rng: np.random.Generator) -> View:
     if len(view.rows) <= max_events:
         return view
     priority = rng.random(len(view.rows)) - (view.rows < view.record.static_count)
-    chosen = np.argpartition(priority, max_events)[:max_events]
-    return View(view.record, view.rows[np.sort(chosen)], view.end)
+    rows, record = view.rows[np.sort(np.argpartition(priority, max_events)[:max_events])], view.record
+    # A record of its own, so that a batch does not keep the long ones alive.
+    return View(Record(record.time[rows], record.code[rows], record.value[rows]), np.arange(max_events), view.end)

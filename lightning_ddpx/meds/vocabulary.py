@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import polars as pl
 import torch
 
 _WINSOR_QUANTILES = (0.01, 0.99)
-_Z_LIMIT = 4.0
 
 
 class Vocabulary:
@@ -37,32 +35,12 @@ class Vocabulary:
         return cls(state["codes"], state["mean"].cpu().numpy(), state["std"].cpu().numpy())
 
 
-def fit_vocabulary(events: pl.DataFrame) -> Vocabulary:
-    """The sorted codes of `events`, with the mean and deviation of their winsorised values."""
-    codes = sorted(events["code"].unique())
-    position = {code: i for i, code in enumerate(codes)}
-    mean, std = np.zeros(len(codes)), np.zeros(len(codes))
-    # NumPy over sorted values gives every rank the same bits, whatever the order of rows or the number of threads.
-    by_code = events.drop_nulls("numeric_value").group_by("code").agg(pl.col("numeric_value").sort())
-    for code, series in zip(by_code["code"], by_code["numeric_value"], strict=True):
-        values = series.to_numpy()
-        low, high = np.quantile(values, _WINSOR_QUANTILES)
-        values = values.clip(low, high)
-        mean[position[code]] = values.mean()
-        std[position[code]] = values.std() if high > low else 1.0
-    return Vocabulary(codes, mean, std)
-
-
-def apply_vocabulary(vocabulary: Vocabulary, events: pl.DataFrame) -> pl.DataFrame:
-    """The events with known codes, `code` as an index and `numeric_value` as a clipped z-score or null."""
-    known = pl.DataFrame({"code": vocabulary.codes, "mean": vocabulary.mean, "std": vocabulary.std})
-    z = (pl.col("numeric_value") - pl.col("mean")) / pl.col("std")
-    return events.join(known.with_row_index(offset=1), on="code").select(
-        "subject_id",
-        "time",
-        code=pl.col("index").cast(pl.Int32),
-        numeric_value=pl.when(pl.col("std") > 0).then(z.clip(-_Z_LIMIT, _Z_LIMIT)).cast(pl.Float32),
-    )
+def winsorised_moments(values: np.ndarray) -> tuple[float, float]:
+    """The mean and deviation of one code's values. A constant has deviation 1."""
+    values = np.sort(values).astype(np.float64)  # sorted, so that the order of rows cannot change the last bit
+    low, high = np.quantile(values, _WINSOR_QUANTILES)
+    values = values.clip(low, high)
+    return values.mean(), values.std() if high > low else 1.0
 
 
 def describe_difference(ours: Vocabulary, theirs: Vocabulary) -> str | None:

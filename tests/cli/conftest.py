@@ -1,13 +1,21 @@
+import contextlib
+import io
 import json
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
+from hydra.core.hydra_config import HydraConfig
+from lightning.pytorch import Trainer
 
+from lightning_ddpx.cli import main
 from lightning_ddpx.meds import write_synthetic_cohort
+from tests.meds.folders import private_cache  # noqa: F401
 
 
 @dataclass
@@ -36,13 +44,50 @@ def command(cwd, *arguments):
     return result.stdout
 
 
+def command_here(cwd, *arguments):
+    """The same in this process, which saves seconds. Only for one rank, or for none."""
+    printed, before = io.StringIO(), Path.cwd()
+    os.chdir(cwd)
+    try:
+        with (
+            mock.patch.dict(os.environ),
+            mock.patch.multiple(sys, argv=["lightning-ddpx", *map(str, arguments)], path=list(sys.path)),
+            contextlib.redirect_stdout(printed),
+        ):
+            main()
+    finally:
+        os.chdir(before)
+        HydraConfig.instance().cfg = None  # or Lightning would launch later tests' ranks as Hydra jobs
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    return printed.getvalue()
+
+
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
     def start(*overrides):
-        cwd = tmp_path_factory.mktemp("run")
-        return Run(cwd / "out é", command(cwd, *overrides, "output_dir='out é'"))
+        cwd, how = tmp_path_factory.mktemp("run"), command_here if "trainer.devices=1" in overrides else command
+        return Run(cwd / "out é", how(cwd, *overrides, "output_dir='out é'"))
 
     return start
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys, tmp_path):
+    """The message with which the command exits, having started nothing and written nothing."""
+
+    def refuse(*overrides):
+        before = set(tmp_path.rglob("*"))
+        with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
+            for name in ("fit", "validate", "predict"):
+                patch.setattr(Trainer, name, lambda *_, **__: pytest.fail("ranks were started"))
+            command_here(tmp_path, *overrides)
+        message = f"{capsys.readouterr().err}{stop.value.code}"
+        assert stop.value.code and "Traceback" not in message
+        assert set(tmp_path.rglob("*")) == before
+        return message
+
+    return refuse
 
 
 @pytest.fixture(scope="session")

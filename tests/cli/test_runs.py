@@ -29,6 +29,9 @@ def test_with_no_arguments_it_learns_and_says_so_once(tmp_path):
     assert "160/160" in output
     assert not [word for word in ("Tip", "Warning", "site-packages", "TPU") if word in output], output
     assert (folder / "logs/version_0/metrics.csv").is_file()
+    assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
+    curves = run.checkpoint["callbacks"]["Curves"]
+    assert curves["val_loss"][-1] == pytest.approx([160, run.summary["val_loss"]]) and len(curves["train_loss"]) == 20
     assert [path.name for path in tmp_path.iterdir()] == ["outputs"]
 
 

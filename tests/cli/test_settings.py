@@ -1,21 +1,16 @@
 """Configs and their faults. These run in this process, since no rank may start."""
 
 import inspect
-import os
-import sys
-from unittest import mock
 
 import pytest
 import torch
 from hydra import compose, initialize_config_dir
-from hydra.core.hydra_config import HydraConfig
 from lightning.pytorch import Trainer
 from omegaconf import OmegaConf
 
-from lightning_ddpx.cli import main
 from lightning_ddpx.cli.app import config_dir
 from lightning_ddpx.cli.assemble import build_data, build_model, build_trainer, check_schedule
-from lightning_ddpx.cli.callbacks import LastCheckpoint
+from lightning_ddpx.cli.checkpoints import LastCheckpoint
 from lightning_ddpx.cli.settings import check_types
 from lightning_ddpx.meds import write_synthetic_cohort
 
@@ -33,7 +28,9 @@ def settings_for(*overrides):
 @pytest.mark.parametrize("choice", CHOICES)
 def test_every_config_builds_a_model_that_gives_a_loss(choice, small_cohort, tmp_path):
     overrides = [choice, f"data.root={small_cohort}", f"output_dir={tmp_path}", "trainer.accelerator=cpu"]
-    settings = settings_for(*overrides)
+    if choice == "logger=tensorboard":
+        pytest.importorskip("tensorboard")
+    settings = settings_for(*overrides, *(["data.views.code=DIAGNOSIS"] if "around_code" in choice else []))
     check_types(settings)
     trainer, data = build_trainer(settings), build_data(settings)
     model = build_model(settings, data)
@@ -58,27 +55,6 @@ def test_the_default_length_does_not_cut_max_steps_short():
     assert build_trainer(settings_for("output_dir=x", "trainer.max_steps=9999")).max_epochs is None
 
 
-@pytest.fixture
-def refusal(monkeypatch, capsys, tmp_path):
-    """The message with which the command exits, having started nothing and written nothing."""
-
-    def refuse(*overrides):
-        monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(sys, "argv", ["lightning-ddpx", *overrides])
-        for name in ("fit", "validate"):
-            monkeypatch.setattr(Trainer, name, lambda *_, **__: pytest.fail("ranks were started"))
-        before = set(tmp_path.rglob("*"))
-        with mock.patch.dict(os.environ), pytest.raises(SystemExit) as stop:
-            main()
-        HydraConfig.instance().cfg = None  # or Lightning would launch later tests' ranks as Hydra jobs
-        message = f"{capsys.readouterr().err}{stop.value.code}"
-        assert stop.value.code and "Traceback" not in message
-        assert set(tmp_path.rglob("*")) == before
-        return message
-
-    return refuse
-
-
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
@@ -87,7 +63,17 @@ def refusal(monkeypatch, capsys, tmp_path):
         ("+model.depth=1", "depth"),
         ("~trainer.devices", "'devices' is needed"),
         ("model=lstm", "transformer"),
-        ("task=embed", "The tasks are: pretrain"),
+        ("task=fit", "The tasks are: pretrain, embed, probe"),
+        ("task=embed", "needs ckpt_path"),
+        ("task=embed +data.lables=x", "data.lables"),
+        ("task=probe", "needs data.labels"),
+        ("task=probe data.labels=x probe.fractions=[2]", "fractions must be"),
+        ("task=probe data.labels=x probe.held_out=nope", "probe.held_out='nope' is not valid"),
+        ("checkpoint_every_n_steps=0", "checkpoint_every_n_steps"),
+        ("profile=nope", "profile"),
+        ("data/views=around_code", "data.views.code"),
+        ("data/views=around_code data.views.code=NOTHING", "matches the start of no code"),
+        ("data.cache_dir=/dev/null/cache", "cannot write the cache"),
         ("seed=x", "seed"),
         ("seed=-1", "seed must be"),
         ("data.batch_size=many", "data.batch_size='many' is not valid. It takes int"),
@@ -134,4 +120,4 @@ def test_checkpoints_that_cannot_be_resumed(refusal, exact, one_rank, tmp_path):
     (tmp_path / "cut.ckpt").write_bytes(one_rank.checkpoint_path.read_bytes()[:5000])
     assert "damaged" in refusal("ckpt_path=cut.ckpt")
     torch.save({"state_dict": {}}, tmp_path / "foreign.ckpt")
-    assert "not a full checkpoint" in refusal("ckpt_path=foreign.ckpt")
+    assert "not a checkpoint of MEDS" in refusal("ckpt_path=foreign.ckpt")

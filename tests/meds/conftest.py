@@ -1,6 +1,7 @@
 import pytest
 
 from lightning_ddpx.meds import write_synthetic_cohort
+from tests.meds.folders import private_cache  # noqa: F401
 
 
 @pytest.fixture(scope="session")

@@ -21,9 +21,27 @@ def write_folder(root, events, splits):
     (root / "data").mkdir(parents=True)
     (root / "metadata").mkdir()
     events.write_parquet(root / "data" / "0.parquet")
+    if splits is None:
+        return root
     rows = [(subject, name) for name, subjects in splits.items() for subject in subjects]
     pl.DataFrame(rows, ["subject_id", "split"], orient="row").write_parquet(root / "metadata/subject_splits.parquet")
     return root
+
+
+def write_labels(folder, rows):
+    """From rows of (subject, hour, value)."""
+    folder.mkdir(parents=True, exist_ok=True)
+    labels = table([(subject, hour, "", None) for subject, hour, _ in rows])
+    values = pl.Series([value for _, _, value in rows], dtype=pl.Boolean)
+    labels.select("subject_id", prediction_time="time", boolean_value=values).write_parquet(folder / "0.parquet")
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+        yield
 
 
 def real_folder(name):

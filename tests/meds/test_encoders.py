@@ -23,14 +23,14 @@ def view(data, positions):
 def test_the_bag_equals_a_linear_map_of_dense_summaries(data, decay_hours):
     encoder = PooledEncoder(len(data.vocabulary), width=8, decay_hours=decay_hours).double()
     events = view(data, range(6))
-    dense = torch.zeros(6, len(data.vocabulary), 4, dtype=torch.float64)
+    dense = torch.zeros(6, len(data.vocabulary), 6, dtype=torch.float64)
     for i, codes in enumerate(events.code):
         hours, z = events.days_to_end[i].double() * 24, events.numeric_value[i].double()
         decay = decay_hours or statistics.median_high(hours[(codes != 0) & ~events.static_mask[i]].tolist()) / 2
         for code in set(codes.tolist()) - {0}:
             w, v = torch.exp(-hours[codes == code] / decay), z[codes == code]
-            total = w.sum() + 1e-3
-            dense[i, code] = torch.tensor([1, v.mean(), w.sum() / total, (w * v).sum() / total], dtype=torch.float64)
+            recent = [(w * v).sum() / (w.sum() + 1e-3), math.log(1 + w.sum()) / 2]
+            dense[i, code] = torch.tensor([1, v.mean(), v.min(), v.max(), *recent], dtype=torch.float64)
     pooled = dense.flatten(1) @ encoder.table.weight + encoder.bias
     expected, actual = pooled + encoder.block(pooled), encoder(events)
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-12)

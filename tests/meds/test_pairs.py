@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 
 from lightning_ddpx.meds import MEDSDataModule, RandomCut
 from lightning_ddpx.meds.batch import collate
-from lightning_ddpx.meds.cohort import STATIC, Record
+from lightning_ddpx.meds.cohort import Record
 from lightning_ddpx.meds.pairs import GlobalBatchSampler
+from lightning_ddpx.meds.prepare import STATIC
 from lightning_ddpx.meds.views import View, thin
 
 HOUR = 3_600_000_000
@@ -29,8 +30,8 @@ generators = st.integers(0, 99).map(np.random.default_rng)
 @given(records, cuts, st.sampled_from([0, 0.2, 0.9]), generators)
 def test_views_are_disjoint_ordered_and_never_empty(subject, cut, drop_code, rng):
     views = RandomCut(drop_code=drop_code, **cut)
-    assert views.can_pair(subject) == (len(set(subject.time) - {STATIC}) > 1)
-    assume(views.can_pair(subject))
+    assert views.count_pairs(subject) == (len(set(subject.time) - {STATIC}) > 1)
+    assume(views.count_pairs(subject))
     first, second = views(subject, rng)
     assert len(first.rows) and len(second.rows) and not set(first.rows) & set(second.rows)
     assert all(time <= first.end for time in subject.time[first.rows])
@@ -57,7 +58,9 @@ def test_whole_codes_are_dropped_at_the_given_rate():
 @quick
 @given(records, st.integers(1, 20), generators)
 def test_thinning_keeps_order_and_static_rows(subject, limit, rng):
-    rows = thin(View(subject, np.arange(len(subject.time)), 0), limit, rng).rows
+    subject.value[:] = np.arange(len(subject.time))
+    view = thin(View(subject, np.arange(len(subject.time)), 0), limit, rng)
+    rows = view.record.value[view.rows]
     assert len(rows) == min(limit, len(subject.time)) and (np.diff(rows) > 0).all()
     assert (rows < subject.static_count).sum() == min(limit, subject.static_count)
 

@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 
@@ -6,8 +7,8 @@ import polars as pl
 import pytest
 import torch
 
-from lightning_ddpx.meds import MEDSDataModule, Vocabulary, write_synthetic_cohort
-from lightning_ddpx.meds.vocabulary import apply_vocabulary, describe_difference, fit_vocabulary
+from lightning_ddpx.meds import LabelWindows, MEDSDataModule, Vocabulary, write_synthetic_cohort
+from lightning_ddpx.meds.vocabulary import describe_difference
 from tests.meds.folders import real_folder, table, write_folder
 
 ROWS = [(s, hour, code, float(s * hour)) for s in range(1, 7) for hour in range(5) for code in "AB"]
@@ -26,6 +27,9 @@ def first_batch(root):
         lambda t: t.rename({"subject_id": "patient_id"}),
         lambda t: t.reverse().select(*reversed(t.columns), spare=pl.lit("x")),
         lambda t: t.cast({"subject_id": pl.UInt16, "time": pl.Datetime("ns"), "code": pl.Categorical}),
+        lambda t: t.cast({"subject_id": pl.Float64, "time": pl.Datetime("ms"), "code": pl.Binary}),
+        lambda t: t.cast({"subject_id": pl.String, "code": pl.Enum(["STATIC", "B", "A"]), "numeric_value": pl.Int16}),
+        lambda t: t.sample(fraction=1, shuffle=True, seed=0).with_columns(spare=pl.struct("code")),
         lambda t: t.with_columns(pl.col("time").dt.replace_time_zone("UTC")),
         lambda t: t.with_columns(pl.col("numeric_value").cast(pl.Float64).fill_null(float("nan"))),
     ],
@@ -35,6 +39,11 @@ def test_other_spellings_give_the_same_batch(tmp_path, change):
     other = write_folder(tmp_path / "other", change(table(ROWS)), SPLITS).rename(tmp_path / "é [1] *")
     (other / "data" / "._0.parquet").write_text("left by macOS")
     (other / "data" / "empty.parquet").write_bytes(as_bytes(table([]), tmp_path))
+    pl.DataFrame().write_parquet(other / "data" / "no columns.parquet")
+    for stray in ("_SUCCESS", "0.parquet.crc", "_temporary/0.parquet", ".logs/0.parquet", "__MACOSX/0.parquet"):
+        (other / "data" / stray).parent.mkdir(exist_ok=True)
+        (other / "data" / stray).write_text("left by a tool")
+    (other / "data" / "loop").symlink_to(other / "data")
     torch.testing.assert_close(first_batch(other), first_batch(clean), rtol=0, atol=0)
 
 
@@ -53,12 +62,16 @@ def test_values_are_optional(tmp_path):
     [
         (table(ROWS).drop("code"), SPLITS, r"0\.parquet has no `code` column"),
         (table(ROWS).cast({"time": pl.String}), SPLITS, r"0\.parquet: `time` must hold timestamps"),
-        (table(ROWS).cast({"subject_id": pl.Float32}), SPLITS, "`subject_id` must hold integers"),
+        (table(ROWS).with_columns(pl.col("subject_id") / 2), SPLITS, "exact 64-bit integers, but holds 0.5"),
+        (table(ROWS).with_columns(subject_id=pl.lit(2**24, pl.Float32)), SPLITS, "exact 64-bit integers"),
+        (table(ROWS).with_columns(subject_id=pl.lit("P1")), SPLITS, "exact 64-bit integers, but holds 'P1'"),
+        (table(ROWS).with_columns(numeric_value=pl.lit("high")), SPLITS, r"0\.parquet cannot be read.*numeric_value"),
+        (table([]), SPLITS, "every shard is empty"),
         (table([*ROWS, (1, 1, None, 1.0)]), SPLITS, "`code` is null in 1 rows"),
         (pl.DataFrame({"patient_id": [1], "events": [[{"time": 1}]]}), SPLITS, "nested layout"),
         (table(ROWS), {**SPLITS, "held_out": [2]}, "subject 2 is in two splits, held_out and train"),
-        (table(ROWS), {"tuning": [5, 6]}, "no subject that has events in `train`"),
-        (table(ROWS), {"train": [1, 2]}, "the tuning split has 0 subjects"),
+        (table(ROWS), {"tuning": [5, 6]}, r"train split is empty.*subject_splits\.parquet"),
+        (table(ROWS), {"train": [1, 2]}, r"subject_splits\.parquet, the tuning split has 0 subjects"),
     ],
 )
 def test_bad_folders_are_named(tmp_path, events, splits, message):
@@ -72,8 +85,8 @@ def test_missing_and_damaged_files_are_named(tmp_path):
     with pytest.raises(ValueError, match="is not a MEDS folder"):
         MEDSDataModule(tmp_path)
     write_folder(tmp_path, table(ROWS), SPLITS)
-    (tmp_path / "metadata/subject_splits.parquet").unlink()
-    with pytest.raises(ValueError, match=r"subject_splits\.parquet is missing"):
+    shutil.copy(tmp_path / "data/0.parquet", tmp_path / "data/1.parquet")
+    with pytest.raises(ValueError, match=r"0\.parquet and .*1\.parquet hold the same events"):
         MEDSDataModule(tmp_path)
     (tmp_path / "data/1.parquet").write_text("cut short")
     with pytest.raises(ValueError, match=r"1\.parquet cannot be read"):
@@ -86,9 +99,9 @@ def test_what_is_left_out_is_counted_and_said(tmp_path, monkeypatch):
     said = []
     monkeypatch.setattr("lightning_ddpx.meds.datamodule.rank_zero_info", said.append)
     data.setup("fit")
-    assert said[0] == "train: 7 subjects (3 too short to pair), 47 events (0 with unknown codes)"
-    assert said[3].startswith("Left out: 1 subjects")
-    assert data.counts["tuning"] == {"subjects": 2, "too_short": 0, "events": 23, "unknown_code_events": 1}
+    assert said[0].startswith("1 subjects are in none of") and said[1].endswith("have no events")
+    assert said[2] == "train: 7 subjects (3 too short to pair), 4 pairs, 47 events (0 with unknown codes)"
+    assert data.counts["tuning"] == {"subjects": 2, "too_short": 0, "pairs": 2, "events": 23, "unknown_code_events": 1}
     with pytest.raises(ValueError, match="the held_out split has 0 subjects"):
         data.test_dataloader()
 
@@ -103,15 +116,41 @@ def test_only_the_train_split_shapes_the_vocabulary(tmp_path):
     assert "statistics" in describe_difference(plain, Vocabulary(plain.codes, plain.mean + 1e-3, plain.std))
 
 
-def test_values_become_winsorised_clipped_z_scores():
+def test_values_become_winsorised_clipped_z_scores(tmp_path):
     values = [*range(100), 999_999]  # the 1% and 99% quantiles of these 101 are 1 and 99
-    rows = [(1, 0, "A", float(value)) for value in values] + [(1, 0, "FLAT", 7.0), (1, 0, "NONE", None)]
-    vocabulary = fit_vocabulary(table(rows))
-    std = np.std([1, *range(1, 100), 99])
-    probe = [(0, 0, "A", 60.0), (1, 0, "A", 1e6), (2, 0, "A", None), (3, 0, "FLAT", 7.0), (4, 0, "NONE", 3.0)]
-    scores = apply_vocabulary(vocabulary, table(probe)).sort("subject_id")
-    assert scores["code"].to_list() == [1, 1, 1, 2, 3]
-    assert scores["numeric_value"].to_list() == [pytest.approx(10 / std), 4.0, None, 0.0, None]
+    rows = [(1, 0, "X", float(value)) for value in values] + [(1, 0, "FLAT", 7.0), (1, 0, "NONE", None)]
+    rows += [(9, 0, "X", 60.0), (9, 1, "X", 1e6), (9, 2, "X", None), (9, 3, "FLAT", 7.0), (9, 4, "NONE", 3.0)]
+    vocabulary = MEDSDataModule(write_folder(tmp_path, table(ROWS + rows), SPLITS)).vocabulary
+    record = LabelWindows(tmp_path, vocabulary).record(-1)
+    assert [vocabulary.codes[i - 1] for i in record.code] == ["X", "X", "X", "FLAT", "NONE"]
+    np.testing.assert_allclose(record.value, [10 / np.std([1, *range(1, 100), 99]), 4, np.nan, 0, np.nan], rtol=1e-6)
+
+
+def test_without_a_splits_file_the_folder_names_count(tmp_path, monkeypatch):
+    for name, subjects in (("train", [1, 2, 3, 4]), ("val", [5, 6])):
+        (tmp_path / "named/data" / name).mkdir(parents=True)
+        table([row for row in ROWS if row[0] in subjects]).write_parquet(tmp_path / "named/data" / name / "0.parquet")
+    clean = first_batch(write_folder(tmp_path / "clean", table(ROWS), SPLITS))
+    torch.testing.assert_close(first_batch(tmp_path / "named"), clean, rtol=0, atol=0)
+    said = []
+    monkeypatch.setattr("lightning_ddpx.meds.datamodule.rank_zero_info", said.append)
+    MEDSDataModule(tmp_path / "named").setup("fit")
+    assert "splits come from the folder names" in said[0]
+    table([(1, 9, "A", 1.0)]).write_parquet(tmp_path / "named/data/val/1.parquet")
+    with pytest.raises(ValueError, match=r"train/0\.parquet and .*val/1\.parquet: subject 1 is in two splits"):
+        MEDSDataModule(tmp_path / "named")
+
+
+def test_without_folder_names_a_subjects_split_depends_on_its_id_alone(tmp_path):
+    def splits(name, subjects):
+        root = write_folder(tmp_path / name, table([(s, h, "A", 1.0) for s in subjects for h in (0, 1)]), None)
+        windows = LabelWindows(root, MEDSDataModule(root).vocabulary)
+        assert "a stable hash" in windows.cohort.store.notes[0]
+        return dict(windows.table.select("subject_id", "split").rows())
+
+    many, few = splits("many", range(-5000, 5000, 10)), splits("few", range(0, 3000, 20))
+    assert few.items() <= many.items()
+    assert [list(many.values()).count(name) for name in ("tuning", "held_out")] == pytest.approx([100, 100], abs=30)
 
 
 def test_the_synthetic_cohort_overwrites_nothing(cohort):

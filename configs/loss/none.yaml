@@ -1,0 +1,3 @@
+# @package _global_
+# For a module of your own that makes its own loss.
+loss: null

@@ -1,0 +1,59 @@
+"""The one checkpoint that a pre-training run keeps."""
+
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from lightning_ddpx.meds.atomic import partial_path, publish, writing
+from lightning_ddpx.meds.checkpoint import describe_run
+
+
+class StandAlone(Callback):
+    """Put the vocabulary and the settings in every checkpoint, also of a user's module that knows of neither."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        data = trainer.datamodule  # type: ignore[attr-defined]
+        checkpoint["meds"] = describe_run(pl_module, data.vocabulary, data, self.settings)
+
+
+class LastCheckpoint(Checkpoint):
+    """Keep one checkpoint up to date: after each epoch, every `every_n_steps`, and at the step where training stops.
+
+    Lightning's `save_last` misses the final weights when a run stops between its saves.
+    """
+
+    def __init__(self, path: Path, every_n_steps: int) -> None:
+        self.path, self.every_n_steps = path, every_n_steps
+        self._saved_step: int | None = None
+        self._step_before = 0
+
+    def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        self._step_before = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        step = trainer.global_step
+        # Only straight after an optimizer step: a checkpoint holds no accumulated gradients.
+        due = step > self._step_before and step % self.every_n_steps == 0
+        # On a stop, Lightning is about to count this epoch as finished. Saved now, a resumed run takes the rest of it.
+        if (due or trainer.should_stop or step == trainer.max_steps) and not trainer.is_last_batch:
+            self._save(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._save(trainer)
+
+    def _save(self, trainer: Trainer) -> None:
+        if trainer.global_step == self._saved_step:
+            return
+        self._saved_step = trainer.global_step
+        with writing(self.path):
+            trainer.save_checkpoint(partial_path(self.path), weights_only=False)
+            if trainer.is_global_zero:
+                publish(self.path)
