@@ -4,14 +4,17 @@ from importlib.metadata import PackageNotFoundError, version
 
 from lightning.pytorch.strategies import StrategyRegistry
 
+from lightning_ddpx import functional
 from lightning_ddpx.comm.gather import GatherLayer, all_gather_with_grad, all_reduce_with_grad, local_rows
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.contrastive import ClipLoss, NTXentLoss, RetrievalMetrics, SigLipLoss
+from lightning_ddpx.sharding.embedding import DistEmbedding
 from lightning_ddpx.sync.synchronizer import GradientSynchronizer, GradSyncStrategy
 from lightning_ddpx.sync.wrapper import DistributedDataParallel
 from lightning_ddpx.trainer.mixin import GatherMixin
 from lightning_ddpx.trainer.module import ContrastiveModule
 from lightning_ddpx.trainer.predictions import predict_in_order
+from lightning_ddpx.trainer.profiler import StepProfiler
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 try:
@@ -23,6 +26,7 @@ __all__ = [
     "ClipLoss",
     "ContrastiveModule",
     "DDPXStrategy",
+    "DistEmbedding",
     "DistributedDataParallel",
     "GatherLayer",
     "GatherMixin",
@@ -32,8 +36,10 @@ __all__ = [
     "RankError",
     "RetrievalMetrics",
     "SigLipLoss",
+    "StepProfiler",
     "all_gather_with_grad",
     "all_reduce_with_grad",
+    "functional",
     "local_rows",
     "predict_in_order",
 ]

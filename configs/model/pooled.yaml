@@ -8,6 +8,7 @@ encoder:
   width: 256
   dropout: ${model.dropout}
   decay_hours: null  # null: relative to the record
+  sharded: false  # true: each rank holds only its rows of the code table
 
 optimizer:
   _target_: torch.optim.AdamW

@@ -13,6 +13,7 @@ model:
     width: 64
     layers: 2
     heads: 4
+    sharded: false  # true: each rank holds only its rows of the code tables
     dropout: ${model.dropout}
 
   optimizer:

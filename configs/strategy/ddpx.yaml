@@ -3,6 +3,7 @@ backend: auto  # shm, gloo or nccl
 bucket_size_mb: 25
 broadcast_buffers: true
 grad_sync: auto  # overlapped, synchronous or no_sync
+shard_optimizer: false
 timeout: 1800  # seconds
 check_replicas_every_n_steps: 0
 start_method: popen  # spawn or fork

@@ -57,13 +57,17 @@ class TorchTransport:
 
     def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         # An all-to-all takes uneven shares on both backends, and gloo's reduce-scatter costs a whole all-reduce.
-        parts = rows.new_empty((self.size, counts[self.rank], *rows.shape[1:]))
+        parts = self.all_to_all(rows, [counts] * self.size)
+        return parts.view(self.size, counts[self.rank], *rows.shape[1:]).sum(0, dtype=rows.dtype)
+
+    def all_to_all(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        result = rows.new_empty((sum(theirs[self.rank] for theirs in counts), *rows.shape[1:]))
         row_bytes = math.prod(rows.shape[1:]) * rows.element_size()
-        sent = [count * row_bytes for count in counts]
-        received = [sent[self.rank]] * self.size
+        sent = [count * row_bytes for count in counts[self.rank]]
+        received = [theirs[self.rank] * row_bytes for theirs in counts]
         options = self._options(dist.AllToAllOptions)
-        self._run(self._group.alltoall_base(as_bytes(parts), as_bytes(rows), received, sent, options))
-        return parts.sum(0, dtype=rows.dtype)
+        self._run(self._group.alltoall_base(as_bytes(result), as_bytes(rows), received, sent, options))
+        return result
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         options = self._options(dist.BroadcastOptions)

@@ -144,8 +144,20 @@ def copy_from(team: Team, source: int, tensors: Sequence[Tensor]) -> None:
         flat = torch.cat([tensor.reshape(-1) for tensor in batch])
         transport.broadcast(flat, source)
         if team.rank != source:
-            parts = flat.split([tensor.numel() for tensor in batch])
-            torch._foreach_copy_(batch, [part.view_as(tensor) for part, tensor in zip(parts, batch, strict=True)])
+            _unflatten(flat, batch)
+
+
+def average_in_place(team: Team, tensors: Sequence[Tensor]) -> None:
+    """The ranks must have agreed on the call and on the shapes."""
+    for batch in _batches([tensor.detach() for tensor in tensors if tensor.numel()]):
+        flat = torch.cat([tensor.reshape(-1) for tensor in batch]).div_(team.size)
+        team.transport(flat.device).reduce(flat, "sum")
+        _unflatten(flat, batch)
+
+
+def _unflatten(flat: Tensor, batch: list[Tensor]) -> None:
+    parts = flat.split([tensor.numel() for tensor in batch])
+    torch._foreach_copy_(batch, [part.view_as(tensor) for part, tensor in zip(parts, batch, strict=True)])
 
 
 def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:

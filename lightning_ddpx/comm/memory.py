@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from lightning_ddpx.comm.transport import FlatBuffer, as_bytes
 
 # One piece from each of two ranks fits a core's L2 cache, so only the first pass over it reads main memory.
 PIECE_BYTES = 128 * 1024
+
+_Piece = tuple[Any, Sequence[Any], Sequence[Any]]  # this rank's, the others', and those of them that get the mean
 
 
 class SharedBuffer(FlatBuffer):
@@ -31,7 +33,7 @@ class SharedBuffer(FlatBuffer):
         # A storage of its own on the same memory, so that its users can be counted without the pieces below.
         with torch.inference_mode(False):
             self.tensor = torch.from_numpy(as_bytes(self._mapping).numpy()).view(self.dtype)[: self.numel]
-        self._pieces: list[tuple[Any, ...]] | None = None
+        self._pieces: dict[Any, list[_Piece]] = {}  # for each value of `owners`
 
     @property
     def is_new(self) -> bool:
@@ -49,34 +51,40 @@ class SharedBuffer(FlatBuffer):
             finally:
                 os.close(file)
         self.peers[mesh.rank] = self._mapping
-        self._pieces = None
+        self._pieces = {}
 
     def average_share(self, rank: int) -> None:
         """Average this rank's share and write it to every rank, which keeps replicas identical bit for bit."""
-        if self._pieces is None:
-            self._pieces = self._cut(rank)
-        scale = 1 / len(self.peers)
+        if self.owners not in self._pieces:
+            self._pieces[self.owners] = list(self._cut(rank))
+        pieces, scale = self._pieces[self.owners], 1 / len(self.peers)
         if self.dtype.itemsize < 4:  # a sum in half precision would round at each term, and could overflow
-            for pieces in self._pieces:
-                mean = torch.stack(pieces).sum(0, dtype=torch.float32).mul_(scale)
-                for piece in pieces:
-                    piece.copy_(mean)
+            for mine, others, receivers in pieces:
+                mine.copy_(torch.stack([mine, *others]).sum(0, dtype=torch.float32).mul_(scale))
+                for receiver in receivers:
+                    receiver.copy_(mine)
             return
         with np.errstate(all="ignore"):
-            for mine, *others in self._pieces:
+            for mine, others, receivers in pieces:
                 for other in others:
                     np.add(mine, other, mine)
                 np.multiply(mine, scale, mine)
-                for other in others:
-                    other[:] = mine
+                for receiver in receivers:
+                    receiver[:] = mine
 
-    def _cut(self, rank: int) -> list[tuple[Any, ...]]:
+    def _cut(self, rank: int) -> Iterator[_Piece]:
         size, line = len(self.peers), 64 // self.dtype.itemsize
-        share = -(-self.numel // (size * line)) * line  # whole cache lines, so that no two ranks write to one
-        shares = [self.peers[(rank + step) % size][rank * share : (rank + 1) * share] for step in range(size)]
-        pieces = zip(*(part.split(PIECE_BYTES // self.dtype.itemsize) for part in shares), strict=True)
-        # NumPy's calls cost less than torch's, which counts on pieces this small. It has no bfloat16.
-        return [tuple(part.numpy() for part in parts) if self.dtype.itemsize >= 4 else parts for parts in pieces]
+        for start, stop, owner in self.owners or [(0, self.numel, None)]:
+            if owner is None:
+                share = -(-(stop - start) // (size * line)) * line  # whole cache lines, so no two ranks write to one
+                start, stop = min(start + rank * share, stop), min(start + (rank + 1) * share, stop)
+            elif owner != rank:
+                continue
+            shares = [self.peers[(rank + step) % size][start:stop] for step in range(size)]
+            for parts in zip(*(part.split(PIECE_BYTES // self.dtype.itemsize) for part in shares), strict=True):
+                # NumPy's calls cost less than torch's, which counts on pieces this small. It has no bfloat16.
+                mine, *others = [part.numpy() for part in parts] if self.dtype.itemsize >= 4 else parts
+                yield mine, others, others if owner is None else ()
 
     @property
     def _nbytes(self) -> int:

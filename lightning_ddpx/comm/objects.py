@@ -29,8 +29,19 @@ def broadcast_bytes(team: Team, call: str, data: bytes, source: int) -> bytes:
     return bytes(received)
 
 
+def collect_bytes(team: Team, call: str, data: bytes) -> list[bytes]:
+    """Every rank's data on rank 0, and an empty list on the others."""
+    sizes = team.exchange(call, len(data))
+    mine = torch.frombuffer(bytearray(data + b"."), dtype=torch.uint8)[:-1]  # frombuffer refuses empty input
+    counts = [[size] + [0] * (team.size - 1) for size in sizes]
+    received = team.transport(mine.device).all_to_all(mine, counts)
+    return [part.numpy().tobytes() for part in received.split(sizes)] if team.rank == 0 else []
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is Tensor and value.is_sparse and not value.is_cpu:
+            return value.cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if type(value) is Tensor and value.layout == torch.strided:
             return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return NotImplemented

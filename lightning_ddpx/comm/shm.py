@@ -110,6 +110,25 @@ class ShmTransport:
         self._combine(rows.view(-1), result.view(-1), offset, "sum")
         return result
 
+    def all_to_all(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        result = rows.new_empty((sum(theirs[self.rank] for theirs in counts), *rows.shape[1:]))
+        row_bytes = math.prod(rows.shape[1:]) * rows.element_size()
+        parts = as_bytes(result).split([theirs[self.rank] * row_bytes for theirs in counts])
+        offsets = [sum(theirs[: self.rank]) * row_bytes for theirs in counts]
+        for start, stages in self._rounds(as_bytes(rows), max(map(sum, counts)) * row_bytes):
+            for part, offset, stage in zip(parts, offsets, stages, strict=True):
+                low, high = max(start, offset), min(start + len(stage), offset + len(part))
+                if low < high:
+                    part[low - offset : high - offset].copy_(stage[low - start : high - start])
+        return result
+
+    def share_memory(self, nbytes: int) -> list[Tensor]:
+        """For each rank, new bytes that all ranks see. Pages that are never touched cost nothing."""
+        buffer = SharedBuffer(nbytes, torch.uint8)
+        buffer.offer(self.mesh)
+        buffer.accept(self.mesh)
+        return [buffer.peers[rank] for rank in range(self.size)]
+
     def broadcast(self, tensor: Tensor, source: int) -> None:
         data = as_bytes(tensor)
         for start, stages in self._rounds(data if self.rank == source else data[:0], len(data)):

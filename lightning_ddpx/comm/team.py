@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ddpx.comm.c10d import GlooLink, TorchTransport
+from lightning_ddpx.comm.meter import Meter, MeteredTransport
 from lightning_ddpx.comm.monitor import REPORT_SECONDS, Monitor
 from lightning_ddpx.comm.reports import RankError, call_site, describe_mismatch, name_ranks
 from lightning_ddpx.comm.shm import SharedMemoryError, ShmTransport
@@ -44,6 +45,9 @@ class Team:
 
     # For each kind of call that a rank can take part in without making it: a function of the team and the ranks' facts.
     stand_ins: ClassVar[dict[str, Callable[["Team", list[Any]], object]]] = {}
+    # Those of them that some ranks may make alone. The others serve them from whichever call they wait in.
+    requests: ClassVar[set[str]] = set()
+    gradient_requests: ClassVar[set[str]] = set()
 
     def __init__(self, group: dist.ProcessGroup, gloo_only: bool, timeout: float) -> None:
         self.rank, self.size = group.rank(), group.size()
@@ -55,7 +59,10 @@ class Team:
         self.is_filler = False
         # If a dict, it collects for each differentiable collective a zero whose backward passes through it.
         self.tape: dict[int, Tensor] | None = None
+        self.givers = self.size  # how many ranks give a loss in this step, which gradients are averaged over
+        self.joint_calls = 0  # calls so far that were not requests
         self.why_no_shm: str | None = None
+        self.meter = Meter()
 
         store = dist.distributed_c10d._get_process_group_store(group)
         store = dist.PrefixStore(f"ddpx/{store.add(f'ddpx/teams/{self.rank}', 1)}", store)
@@ -76,16 +83,24 @@ class Team:
                 self._shm = ShmTransport.attach(self.rank, self.size, self._link.share, self.monitor)
             except SharedMemoryError as error:
                 self.why_no_shm = str(error)
+        transports = filter(None, (self._shm, self._nccl, self._gloo))
+        self._metered = {one.name: MeteredTransport(one, self.meter, self.rank, self.size) for one in transports}
         atexit.register(self.close)
 
-    def transport(self, device: torch.device) -> Transport:
-        return (self._shm if device.type == "cpu" else self._nccl) or self._gloo
+    def transport(self, device: torch.device, gloo_only: bool = False) -> Transport:
+        best = "gloo" if gloo_only else "shm" if device.type == "cpu" else "nccl"
+        return self._metered.get(best) or self._metered["gloo"]
+
+    def share_memory(self, nbytes: int) -> list[Tensor]:
+        assert self._shm is not None
+        return self._shm.share_memory(nbytes)
 
     def exchange(self, call: str, facts: Any = None, detail: object = None) -> list[Any]:
         """Enter `call` with the other ranks, and return each rank's facts: None for a rank that only stands by.
 
         Two calls of one kind are different calls if their `detail` differs.
         """
+        self.joint_calls += call not in self.requests
         while True:
             messages = self._round(call, detail, _STANDING_BY if self.standing_by else _LEADING, facts)
             if any(role == _ASIDE for _, role, _, _ in messages):
@@ -95,9 +110,7 @@ class Team:
                 self.overlap.launch_up_to(launched)
             if all(name == (call, detail) for name, _, _, _ in messages):
                 return [message[3] for message in messages]
-            leading = {name for name, role, _, _ in messages if role == _LEADING}
-            if len(leading) != 1 or (name := leading.pop())[0] not in self.stand_ins:
-                raise self._mismatch([message[0] for message in messages])
+            name = self._first_of(messages)
             given = [message[3] if message[0] == name else None for message in messages]
             if name == (call, detail):
                 return given
@@ -134,12 +147,26 @@ class Team:
             if transport is not None:
                 transport.close()
 
+    def _first_of(self, messages: list[tuple]) -> tuple[str, object]:
+        """Of different calls, the one that all ranks now take part in."""
+        names = [message[0] for message in messages]
+        # A gradient comes last, and only where a sync lies ahead: it must reach its owner between zero_grad and step.
+        for kinds in (self.requests, self.gradient_requests if self.overlap is not None else ()):
+            if request := next((name for name in names if name[0] in kinds), None):
+                return request
+        leading = {name for name, role, _, _ in messages if role == _LEADING}
+        if len(leading) != 1 or (name := leading.pop())[0] not in self.stand_ins:
+            raise self._mismatch(names)
+        return name
+
     def _round(self, call: str, detail: object, role: int, facts: Any) -> list[tuple]:
         self.monitor.call = call
         self.monitor.check()
         self.monitor.rounds += 1
         launched = 0 if self.overlap is None else self.overlap.launched
+        start = time.perf_counter()
         messages = self._share(((call, detail), role, launched, facts))
+        self.meter.waiting_seconds += time.perf_counter() - start
         if self.on_aside is not None and any(message[1] == _ASIDE for message in messages):
             self.on_aside([message[3] if message[1] == _ASIDE else None for message in messages])
         return messages

@@ -15,6 +15,8 @@ class FlatBuffer:
 
     def __init__(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
         self.numel, self.dtype, self.device = numel, dtype, device
+        # If set, the next average need only reach each span's owner. Spans are (start, stop, rank), and None is all.
+        self.owners: tuple[tuple[int, int, int | None], ...] | None = None
         self.renew()
 
     def renew(self) -> None:
@@ -35,6 +37,9 @@ class Transport(Protocol):
 
     def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         """This rank's share of the sum of all ranks' `rows`."""
+
+    def all_to_all(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        """The rows sent to this rank, in rank order. Rank s sends `counts[s][d]` rows to rank d, in rank order too."""
 
     def broadcast(self, tensor: Tensor, source: int) -> None: ...
 

@@ -118,6 +118,10 @@ def unpad_loader(loader: DataLoader) -> DataLoader:
     return _with_sampler(loader, _Unpadded(sampler)) if type(sampler) is DistributedSampler else loader
 
 
+def without_padding(sampler: DistributedSampler) -> DistributedSampler:
+    return _Unpadded(sampler)
+
+
 def keep_last_batch(loader: DataLoader) -> DataLoader:
     if not getattr(loader.batch_sampler, "drop_last", False):
         return loader

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from lightning_ddpx.meds.batch import EventBatch
 from lightning_ddpx.meds.checks import check_fraction, check_integer
+from lightning_ddpx.meds.tables import bag, sharded_if
 
 _FEATURES = 6  # presence; the mean, minimum and maximum of z; and, weighted by recency, its mean and the log count
 _FADE = 1e-3  # a code whose recency weights sum to less than this fades out, instead of dividing zero by zero
@@ -20,10 +21,17 @@ class PooledEncoder(nn.Module):
         vocabulary_size: `len(vocabulary)`.
         decay_hours: An event this long before the window's end weighs 1/e. By default it is half the median age of
             the window's events, which suits records of any length.
+        sharded: Whether each rank holds only its share of the table, as a `DistEmbedding`.
     """
 
     def __init__(
-        self, vocabulary_size: int, *, width: int = 256, dropout: float = 0.0, decay_hours: float | None = None
+        self,
+        vocabulary_size: int,
+        *,
+        width: int = 256,
+        dropout: float = 0.0,
+        decay_hours: float | None = None,
+        sharded: bool = False,
     ) -> None:
         super().__init__()
         check_integer("vocabulary_size", vocabulary_size, 2)
@@ -32,9 +40,10 @@ class PooledEncoder(nn.Module):
         if decay_hours is not None and not decay_hours > 0:
             raise ValueError(f"decay_hours must be positive or None, but is {decay_hours!r}.")
         self.vocabulary_size, self.width, self.decay_hours = vocabulary_size, width, decay_hours
-        self.table = nn.EmbeddingBag(vocabulary_size * _FEATURES, width, mode="sum", include_last_offset=True)
-        bound = self.table.num_embeddings**-0.5  # as for the nn.Linear that the table stands for
-        nn.init.uniform_(self.table.weight, -bound, bound)
+        table = nn.Embedding(vocabulary_size * _FEATURES, width)
+        bound = table.num_embeddings**-0.5  # as for the nn.Linear that the table stands for
+        nn.init.uniform_(table.weight, -bound, bound)
+        self.table = sharded_if(sharded, table, rows_per_code=_FEATURES)
         self.bias = nn.Parameter(torch.zeros(width))
         self.block = nn.Sequential(
             nn.LayerNorm(width),
@@ -48,7 +57,7 @@ class PooledEncoder(nn.Module):
         subject, code, features = self._summarise(events)
         rows = code[:, None] * _FEATURES + torch.arange(_FEATURES, device=code.device)
         offsets = torch.searchsorted(subject, torch.arange(len(events.code) + 1, device=code.device)) * _FEATURES
-        pooled = self.table(rows.flatten(), offsets, features.flatten().to(self.bias.dtype)) + self.bias
+        pooled = bag(self.table, rows.flatten(), offsets, features.flatten().to(self.bias.dtype)) + self.bias
         return pooled + self.block(pooled)
 
     def _summarise(self, events: EventBatch) -> tuple[Tensor, Tensor, Tensor]:

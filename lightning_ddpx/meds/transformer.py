@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from lightning_ddpx.meds.batch import EventBatch
 from lightning_ddpx.meds.checks import check_fraction, check_integer
+from lightning_ddpx.meds.tables import sharded_if
 
 
 class TripletTransformer(nn.Module):
@@ -14,10 +15,18 @@ class TripletTransformer(nn.Module):
 
     Args:
         vocabulary_size: `len(vocabulary)`.
+        sharded: Whether each rank holds only its share of the tables, as a `DistEmbedding`.
     """
 
     def __init__(
-        self, vocabulary_size: int, *, width: int = 64, layers: int = 2, heads: int = 4, dropout: float = 0.1
+        self,
+        vocabulary_size: int,
+        *,
+        width: int = 64,
+        layers: int = 2,
+        heads: int = 4,
+        dropout: float = 0.1,
+        sharded: bool = False,
     ) -> None:
         super().__init__()
         check_integer("vocabulary_size", vocabulary_size, 2)
@@ -27,9 +36,9 @@ class TripletTransformer(nn.Module):
         if width % heads:
             raise ValueError(f"width ({width}) must be a multiple of heads ({heads}).")
         self.vocabulary_size, self.width = vocabulary_size, width
-        self.code = nn.Embedding(vocabulary_size, width, padding_idx=0)
+        self.code = sharded_if(sharded, nn.Embedding(vocabulary_size, width, padding_idx=0))
         # A direction for each code, since a high value means something else for every one.
-        self.value = nn.Embedding(vocabulary_size, width, padding_idx=0)
+        self.value = sharded_if(sharded, nn.Embedding(vocabulary_size, width, padding_idx=0))
         self.time = nn.Sequential(nn.Linear(1, width), nn.Tanh(), nn.Linear(width, width))
         self.start = nn.Parameter(torch.zeros(width))
         # Sequence-first layers keep off torch's fused inference path, which fails under CPU autocast.

@@ -1,7 +1,8 @@
 """A flat buffer, and the gradients that live in it."""
 
 import sys
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -22,6 +23,8 @@ class Bucket:
         self.transport = transport
         self.awaited = 0  # gradients still to arrive before it can leave
         self.absent: list[int] = []  # the indices that had no dense gradient when it was last packed
+        self._spans: tuple[tuple[int, int, int | None], ...] | None = None
+        self._owners_known = 0
         first = parameters[0]
         self.buffer = transport.buffer(sum(parameter.numel() for parameter in parameters), first.dtype, first.device)
         self._cut_views()
@@ -50,6 +53,15 @@ class Bucket:
         for slot in dense:
             self.parameters[slot].grad = self.views[slot]
         self.absent = [self.indices[slot] for slot in empty]
+
+    def address_to(self, owners: Mapping[int, int] | None) -> None:
+        """With `owners`, by the id of the parameter, the next average of a gradient need only reach its owner."""
+        if owners is not None and len(owners) != self._owners_known:  # owners are only ever added
+            spans, start = [], 0
+            for owner, run in groupby(self.parameters, lambda parameter: owners.get(id(parameter))):
+                spans.append((start, start := start + sum(parameter.numel() for parameter in run), owner))
+            self._spans, self._owners_known = tuple(spans), len(owners)
+        self.buffer.owners = None if owners is None else self._spans
 
     def take_gradients(self) -> None:
         """While the bucket is in flight, a gradient that arrives late must go elsewhere."""

@@ -1,7 +1,7 @@
 """The state of one gradient sync: which gradients have arrived, which buckets have left, and what remains."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -38,6 +38,8 @@ class Engine:
         self.buckets: list[Bucket] = []
         self.launched = 0
         self.comm_hook: CommHook | None = None
+        # While set, only its owner is left with a parameter's mean gradient. The keys are the parameters' ids.
+        self.owners: Mapping[int, int] | None = None
         self.never_used = set(range(len(parameters)))
         # The wrapper's hooks see every gradient. By hand, any gradient may be new.
         self.sees_all = False
@@ -57,7 +59,8 @@ class Engine:
         """A gradient has grown, and will be averaged in some later sync."""
         self._fresh.add(index)
         if (place := self._large.get(index)) and place[0] >= self.launched:
-            self.buckets[place[0]].adopt(place[1])
+            with self.team.meter.syncing(f"pack bucket {place[0]}", blocks=False):
+                self.buckets[place[0]].adopt(place[1])
 
     def arrive(self, index: int) -> None:
         """A gradient has grown, probably for the last time before `finish`."""
@@ -80,8 +83,7 @@ class Engine:
     def launch_up_to(self, count: int) -> None:
         with self._lock:
             for position in range(self.launched, count):
-                bucket = self.buckets[position]
-                bucket.pack()
+                bucket = self._packed(position)
                 bucket.take_gradients()
                 self.launched += 1
                 if self.comm_hook is None:
@@ -99,9 +101,8 @@ class Engine:
 
         if self.comm_hook is not None and len(stale) < len(self._homes):  # a hook counts on seeing every bucket
             self.launch_up_to(len(self.buckets))
-        rest = [bucket for bucket in self.buckets[self.launched :] if not stale.issuperset(bucket.indices)]
-        for bucket in rest:
-            bucket.pack()
+        waiting = range(self.launched, len(self.buckets))
+        rest = [self._packed(position) for position in waiting if not stale.issuperset(self.buckets[position].indices)]
         for transport in dict.fromkeys(bucket.transport for bucket in rest):
             buffers = [bucket.buffer for bucket in rest if bucket.transport is transport]
             self._waits.append(transport.start_average(buffers, background=False))
@@ -142,6 +143,13 @@ class Engine:
         self.buckets, self.launched, self._waits = [], 0, []
         if self.team.overlap is self:
             self.team.overlap = None
+
+    def _packed(self, position: int) -> Bucket:
+        bucket = self.buckets[position]
+        with self.team.meter.syncing(f"pack bucket {position}", blocks=False):
+            bucket.pack()
+        bucket.address_to(self.owners)
+        return bucket
 
     def _report(self) -> _Report:
         report = _Report(set(), set(), {}, [] if self._fitted else list(self._arrived))

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Mapping, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ class Inventory:
     """A module's replicated parameters and buffers, with a test for change that is quick enough for every step."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+        self._ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ())) | set(sharded_names(module))
         self.parameters = {name: value for name, value in module.named_parameters() if name not in self._ignored}
         modules = dict(module.named_modules())
         self._buffer_tables = [(f"{name}." if name else "", part._buffers) for name, part in modules.items()]
@@ -56,6 +57,35 @@ class Inventory:
         return [(value.dtype, value.device, value.shape, value.stride()) for value in self.parameters.values()]
 
 
+def tables_in(module: nn.Module) -> dict[str, Any]:
+    """The parts, such as `DistEmbedding`, whose state is split between the ranks and which sync it themselves."""
+    return {
+        name: part for name, part in module.named_modules(remove_duplicate=False) if hasattr(type(part), "shard_rows")
+    }
+
+
+def sharded_names(module: nn.Module) -> list[str]:
+    tables = tables_in(module).items()
+    return [
+        name
+        for prefix, table in tables
+        for name, _ in chain(table.named_parameters(prefix), table.named_buffers(prefix))
+    ]
+
+
+def shard_tables(module: nn.Module) -> None:
+    tables = tables_in(module)
+    owners = {id(weight): name for name, table in tables.items() for weight in table.parameters()}
+    sharded = set(sharded_names(module))
+    for name, parameter in module.named_parameters(remove_duplicate=False) if owners else ():
+        if id(parameter) in owners and name not in sharded:
+            raise ValueError(
+                f"{name} is tied to {owners[id(parameter)]}, but a rank holds only some of that table's rows."
+            )
+    for table in tables.values():
+        table.shard_rows()
+
+
 def check_same_tensors(team: Team, call: str, tensors: Mapping[str, Tensor], parameters: bool = False) -> None:
     """Raise on every rank, naming the first difference, unless all have the same names, shapes and dtypes."""
     facts = [
@@ -80,7 +110,7 @@ def copy_tensors(team: Team, call: str, tensors: Mapping[str, Tensor], source: i
 
 def check_identical(team: Team, parameters: Mapping[str, Tensor]) -> None:
     """Raise on every rank, naming the first parameter whose bits differ between ranks."""
-    first, *others = team.exchange("the check of replicas", _checksums(list(parameters.values())))
+    first, *others = team.exchange("the check of replicas", checksums(list(parameters.values())))
     for position, name in enumerate(parameters):
         if ranks := [rank for rank, other in enumerate(others, start=1) if other[position] != first[position]]:
             raise RankError(
@@ -89,7 +119,7 @@ def check_identical(team: Team, parameters: Mapping[str, Tensor]) -> None:
             )
 
 
-def _checksums(tensors: Sequence[Tensor]) -> list[int]:
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """Sums of the bits read as integers: one pass, exact, and independent of the order of summation."""
     words = {2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
     sums = []

@@ -16,7 +16,7 @@ from lightning_ddpx.comm.groups import check_backend, connect, resolve_backend
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.engine import Engine
 from lightning_ddpx.sync.hooks import BackwardHooks, in_backward
-from lightning_ddpx.sync.replicas import Inventory, copy_tensors
+from lightning_ddpx.sync.replicas import Inventory, copy_tensors, shard_tables, tables_in
 from lightning_ddpx.sync.synchronizer import GradientSynchronizer, GradSyncStrategy
 
 log = logging.getLogger("lightning_ddpx")
@@ -78,6 +78,9 @@ class DistributedDataParallel(nn.Module):
         self._buffer_source = 0
         self._unused_named = False
         if self._team is not None:
+            if self._team.size != dist.get_world_size() and tables_in(module):
+                raise ValueError("A DistEmbedding is split between all ranks, so process_group must hold them all.")
+            shard_tables(module)
             self._replace_older_wrappers()
             self._attach(new=list(parameters))
             if broadcast_buffers:

@@ -37,10 +37,10 @@ def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: 
             return forward(on_device)
         return checkpoint(forward, on_device, use_reentrant=False, context_fn=partial(_contexts, module))
 
-    rounds = team and team.monitor.rounds
+    calls = team and team.joint_calls
     parts = [run(chunks[0])]
     count = len(chunks)
-    if team is not None and team.monitor.rounds != rounds:  # the encoder communicates, so all must call it as often
+    if team is not None and team.joint_calls != calls:  # the encoder communicates, so all must call it as often
         count = max(filter(None, team.exchange(_CALL, count)))
     parts += [run(chunk) for chunk in chunks[1:]]
     parts += [(a[:0], b[:0]) for a, b in (run(chunks[-1], True) for _ in range(count - len(chunks)))]

@@ -6,8 +6,9 @@ Trainer's loops are replaced. No class is changed, and other Trainers are not af
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -19,10 +20,12 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Sync
-from lightning.pytorch.trainer.states import RunningStage
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch import Tensor
+from lightning_utilities import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_ddpx.comm.groups import disconnect
@@ -30,8 +33,11 @@ from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.feed import IDLE, Feed, Item, Terminated
 from lightning_ddpx.data.lengths import check_none_is_empty
 from lightning_ddpx.data.sharding import keep_last_batch, replace, shard_loader, unpad_loader
+from lightning_ddpx.sharding.assembly import whole_tables_only_if
+from lightning_ddpx.sharding.pending import PendingRows
 from lightning_ddpx.trainer.lockstep import Lockstep
 from lightning_ddpx.trainer.logs import Entry, Key, SyncedLog
+from lightning_ddpx.trainer.patches import Patches
 
 
 class StrategyBase(DDPStrategy):
@@ -58,26 +64,55 @@ class StrategyBase(DDPStrategy):
 class _ProcessLauncher(_MultiProcessingLauncher):
     """Under spawn and fork, Lightning handles exceptions only in the parent, which is not a rank."""
 
-    def _wrapping_function(self, *args: Any, **kwargs: Any) -> None:
+    def _wrapping_function(
+        self, number: int, trainer: Any, function: Callable, args: Any, kwargs: Any, *rest: Any
+    ) -> None:  # type: ignore[override]
+        if self._start_method == "spawn":  # Lightning would do this too, and so read every table whole
+            apply_to_collection((args, kwargs), nn.Module, _unshare)
+            self._start_method = "forkserver"
         try:
-            super()._wrapping_function(*args, **kwargs)
+            super()._wrapping_function(number, trainer, function, args, kwargs, *rest)
         except BaseException as error:
             self._strategy.on_exception(error)
             raise
         finally:
             disconnect()  # a forked process runs no exit handlers
 
-
-class Patches(contextlib.ExitStack):
-    def wrap(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-        """Until this closes, `owner.name(...)` calls `replacement(original, ...)`."""
-        original, before = getattr(owner, name), vars(owner).get(name)
-        vars(owner)[name] = partial(replacement, original)
-        self.callback(lambda: vars(owner).pop(name) if before is None else vars(owner).update({name: before}))
+    def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
+        with whole_tables_only_if(self._strategy.local_rank == 0 and trainer.state.fn == TrainerFn.FITTING):
+            return super()._collect_rank_zero_results(trainer, results)
 
 
-def is_interrupted(module: LightningModule | None) -> bool:
-    return module is not None and module._trainer is not None and module._trainer.interrupted
+def _unshare(module: nn.Module) -> nn.Module:
+    """Spawned processes get their CPU tensors in memory that they all share."""
+    for tensor in chain(module.parameters(), module.buffers()):
+        if not isinstance(tensor, PendingRows) and tensor.is_cpu:
+            tensor.data = tensor.data.clone()
+    return module
+
+
+def has_failed(module: LightningModule | None) -> bool:
+    """SIGTERM is no failure: it stops all ranks at the same batch."""
+    trainer = None if module is None else module._trainer
+    return trainer is not None and trainer.interrupted and not trainer.received_sigterm
+
+
+def after_gradient_hooks(patches: Patches, plugin: Any, action: Callable[[Optimizer], None]) -> None:
+    def after_closure(original: Any, module: LightningModule, optimizer: Optimizer) -> None:
+        original(module, optimizer)
+        action(optimizer)
+
+    patches.wrap(plugin, "_after_closure", after_closure)
+
+
+def after_overflow_check(patches: Patches, scaler: Any, action: Callable[[Mapping[Any, Tensor]], None]) -> None:
+    """`action` gets the flag of each device, from which the `GradScaler` decides whether to skip the step."""
+
+    def check(original: Any, *args: Any) -> Any:
+        action(flags := original(*args))
+        return flags
+
+    patches.wrap(scaler, "_unscale_grads_", check)
 
 
 def flattened_predict_loaders(trainer: Trainer) -> list[Any]:
@@ -111,8 +146,9 @@ def take_over_sigterm(patches: Patches, trainer: Trainer, handler: Callable[[int
     patches.wrap(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: None)
 
 
-def stop_for_sigterm(trainer: Trainer) -> SIGTERMException:
+def stop_for_sigterm(trainer: Trainer, team: Team) -> SIGTERMException:
     trainer._signal_connector.received_sigterm = True
+    team.monitor.terminated_at = None  # all ranks are here, and may take their time over a last checkpoint
     # If another rank exits with an error, Lightning kills rank 0, which may be saving.
     return SIGTERMException(143 if trainer.is_global_zero else 0)
 
@@ -121,7 +157,7 @@ class _VotingFetcher:
     """Stands in front of a loop's fetcher."""
 
     def __init__(self, fetcher: Any, trainer: Trainer, team: Team, on_batch: Callable[[Feed], None], train: bool):
-        self.fetcher, self._trainer, self._on_batch = fetcher, trainer, on_batch
+        self.fetcher, self._trainer, self._team, self._on_batch = fetcher, trainer, team, on_batch
         self._feed = Feed(team, self._fetch)
         self._next = self._feed.next_to_train if train else self._feed.next_to_evaluate
 
@@ -133,7 +169,7 @@ class _VotingFetcher:
         try:
             item = self._next()
         except Terminated:
-            raise stop_for_sigterm(self._trainer) from None
+            raise stop_for_sigterm(self._trainer, self._team) from None
         self._on_batch(self._feed)
         return item
 
@@ -163,7 +199,7 @@ def take_over_training(patches: Patches, trainer: Trainer, steps: Lockstep, afte
         if not isinstance(fetcher, _VotingFetcher) and any(
             team.exchange("starting a training step", team.monitor.terminated_at is not None)
         ):
-            raise stop_for_sigterm(trainer)
+            raise stop_for_sigterm(trainer, team)
         try:
             original(fetcher)
         finally:

@@ -118,9 +118,9 @@ class Lockstep:
 
     def _weigh(self, givers: Sequence[int]) -> None:
         """The wrapper divides by the number of all ranks, and the mean is over those that gave a loss."""
-        self._givers = list(givers)
+        self._givers, self.team.givers = list(givers), len(givers) or self.team.size
         if self.wrapper is not None:
-            self.wrapper._weigh(0.0 if self.team.is_filler else self.team.size / (len(givers) or self.team.size))
+            self.wrapper._weigh(0.0 if self.team.is_filler else self.team.size / self.team.givers)
 
     def _follow_buffers(self, givers: list[int]) -> None:
         if self.wrapper is not None and givers:

@@ -51,6 +51,12 @@ def check_flag(name: str, value: Any) -> bool:
     return value
 
 
+def check_sharding(shard_optimizer: Any, grad_sync: str) -> bool:
+    if check_flag("shard_optimizer", shard_optimizer) and grad_sync == "no_sync":
+        raise ValueError("shard_optimizer=True needs averaged gradients, so it contradicts grad_sync='no_sync'.")
+    return shard_optimizer
+
+
 def check_interval(name: str, value: Any) -> int:
     if type(value) is not int or value < 0:
         raise ValueError(f"{name} must be a number of steps, or 0 for never, not {value!r}.")

@@ -4,28 +4,33 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import LayerSync
+from lightning.pytorch.plugins import LayerSync, TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_ddpx.comm.groups import check_backend, connect, disconnect, find_team, resolve_backend
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.lengths import agree_on_length
+from lightning_ddpx.sharding.assembly import whole_tables_only_if
+from lightning_ddpx.sharding.embedding import shards_in
+from lightning_ddpx.sharding.state import whole_state
 from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_norm
-from lightning_ddpx.sync.replicas import Inventory, check_identical, check_same_tensors
+from lightning_ddpx.sync.replicas import Inventory, check_identical, check_same_tensors, shard_tables
 from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync
 from lightning_ddpx.trainer import calls, internals, options, processes
 from lightning_ddpx.trainer.lockstep import Lockstep
 from lightning_ddpx.trainer.metrics import syncing_metrics
+from lightning_ddpx.trainer.patches import Patches
+from lightning_ddpx.trainer.shards import Shards, map_checkpoint, sparing_tables
 
 _LAUNCHER_PID = "LIGHTNING_DDPX_LAUNCHER_PID"
 
@@ -39,6 +44,7 @@ class DDPXStrategy(internals.StrategyBase):
         broadcast_buffers: Whether all ranks get rank 0's buffers before each training step and before validation.
         grad_sync: "overlapped", "synchronous", or "no_sync", under which replicas drift apart. "auto" is the faster
             of the first two for the backend.
+        shard_optimizer: Whether each rank steps, and keeps the optimizer's state of, only its share of the parameters.
         timeout: How long a rank waits for the others before the job ends, in seconds or as a timedelta.
         check_replicas_every_n_steps: How often to check that parameters are the same on all ranks. 0 is never.
 
@@ -53,8 +59,9 @@ class DDPXStrategy(internals.StrategyBase):
         bucket_size_mb: float = options.DEFAULT_BUCKET_SIZE_MB,
         broadcast_buffers: bool = True,
         grad_sync: str = "auto",
-        *,
+        shard_optimizer: bool = False,
         timeout: float | timedelta | None = 1800,
+        *,
         check_replicas_every_n_steps: int = 0,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         process_group_backend: str | None = None,
@@ -77,13 +84,15 @@ class DDPXStrategy(internals.StrategyBase):
         self.bucket_size_mb = options.resolve_bucket_size(bucket_size_mb, bucket_cap_mb)
         self.broadcast_buffers = options.check_flag("broadcast_buffers", broadcast_buffers)
         self.grad_sync = grad_sync
+        self.shard_optimizer = options.check_sharding(shard_optimizer, grad_sync)
         self.timeout = options.resolve_timeout(timeout)
         self.check_replicas_every_n_steps = options.check_interval(
             "check_replicas_every_n_steps", check_replicas_every_n_steps
         )
         self.resolved_backend: str | None = None  # known once a run has begun
         self._comm_hook = ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper
-        self._patches: internals.Patches | None = None
+        self._patches: Patches | None = None
+        self._shards: Shards | None = None
         self._steps: Lockstep | None = None
         super().__init__(
             accelerator=accelerator,
@@ -133,10 +142,12 @@ class DDPXStrategy(internals.StrategyBase):
             self.precision_plugin.convert_module(self._module)
         team = connect(None, self.backend, self.timeout)
         self.resolved_backend = resolve_backend(team, self.backend, self.root_device)
-        self._patches = internals.Patches()
+        self._patches = Patches()
         internals.take_over_sharding(self._patches, self._trainer)
         if team is not None:
             self._steps = self._keep_in_step(team, self._patches)
+            self._patches.wrap(self._trainer, "save_checkpoint", self._save_together)
+            shard_tables(self._module)  # before callbacks copy the model
 
     def setup(self, trainer: Trainer) -> None:
         self.use_layer_sync(_LayerSync())
@@ -145,7 +156,10 @@ class DDPXStrategy(internals.StrategyBase):
             if trainer.state.fn != TrainerFn.FITTING:
                 inventory = Inventory(self._module)
                 check_same_tensors(self._steps.team, "comparing models", inventory.parameters | inventory.buffers())
-        super().setup(trainer)
+        with sparing_tables(self._module):
+            super().setup(trainer)
+        if isinstance(self.model, DistributedDataParallel) and self._patches is not None:
+            self._shards = Shards(self._patches, trainer, self._team(), self.model, self.shard_optimizer)
 
     def configure_ddp(self) -> None:
         self.model = wrapper = DistributedDataParallel(
@@ -178,7 +192,7 @@ class DDPXStrategy(internals.StrategyBase):
             self._steps.team.monitor.guarded, self._steps.team.on_aside = False, None
             if self._trainer.interrupted:  # the ranks are out of step, so a later run must connect afresh
                 disconnect()
-        self._patches = self._steps = None
+        self._patches = self._steps = self._shards = None
         super().teardown()
 
     # Steps
@@ -203,10 +217,18 @@ class DDPXStrategy(internals.StrategyBase):
         # A loss that depends on no parameter must still lead this rank into the sync.
         if self._steps is not None and self._steps.wrapper is not None and closure_loss.requires_grad:
             closure_loss.register_hook(self._steps.wrapper._backward_started)
+        if self._shards is not None:
+            self._shards.before_backward()
+
+    def post_backward(self, closure_loss: Tensor) -> None:
+        if self._shards is not None:
+            self._shards.after_backward()
 
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         if self._steps is None:
             return super().optimizer_step(optimizer, closure, model, **kwargs)
+        if self._shards is not None:
+            self._shards.adopt(optimizer)
         if self._module.automatic_optimization:
             closure = partial(self._steps.run_closure, closure, optimizer)
         if isinstance(optimizer, LBFGS):
@@ -216,12 +238,26 @@ class DDPXStrategy(internals.StrategyBase):
     def on_validation_start(self) -> None:
         self._share_buffers()
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        if self._has_failed:  # callbacks save before on_exception is called, and the others should not wait that long
-            self._announce(sys.exc_info()[1])
-        super().save_checkpoint(checkpoint, filepath, storage_options)
-        if self._has_failed and self._steps is not None:
-            self._steps.team.monitor.outlive_rank_zero()
+    # Checkpoints
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        with whole_tables_only_if(self.is_global_zero):
+            return super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if not self._is_split or (team := self._team()) is None:
+            return super().optimizer_state(optimizer)
+        return whole_state(team, optimizer, shards_in(self._module), self.shard_optimizer)
+
+    def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
+        mappable = type(self.checkpoint_io) is TorchCheckpointIO and shards_in(self._module)
+        mapped = map_checkpoint(checkpoint_path, weights_only) if mappable else None
+        return mapped or super().load_checkpoint(checkpoint_path, weights_only)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        assert self._shards is not None
+        super().load_optimizer_state_dict({"optimizer_states": self._shards.own_states(checkpoint["optimizer_states"])})
+        self._shards.keep_state_with_rows()
 
     # Collectives
 
@@ -256,13 +292,18 @@ class DDPXStrategy(internals.StrategyBase):
 
     @property
     def _has_failed(self) -> bool:
-        return internals.is_interrupted(self.lightning_module)
+        return internals.has_failed(self.lightning_module)
+
+    @property
+    def _is_split(self) -> bool:
+        """Whether a checkpoint needs every rank."""
+        return self.world_size > 1 and (self.shard_optimizer or bool(shards_in(self._module)))
 
     def _team(self, group: Any = None) -> Team | None:
         """None after a failure too: the other ranks may be anywhere, and waiting for them would hide the cause."""
         return None if self._has_failed else find_team(group)
 
-    def _keep_in_step(self, team: Team, patches: internals.Patches) -> Lockstep:
+    def _keep_in_step(self, team: Team, patches: Patches) -> Lockstep:
         books = internals.Logbooks(patches, self._trainer, team, self._after_batches)
         steps = Lockstep(team, self._module, self.root_device, books.log)
         internals.take_over_training(patches, self._trainer, steps, self._check_replicas)
@@ -270,6 +311,16 @@ class DDPXStrategy(internals.StrategyBase):
         internals.take_over_sigterm(patches, self._trainer, self._on_sigterm)
         team.monitor.guarded, team.monitor.terminated_at = True, None
         return steps
+
+    def _save_together(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if not self._has_failed:
+            with whole_tables_only_if(self.is_global_zero):  # callbacks call state_dict too
+                return save(*args, **kwargs)
+        self._announce(sys.exc_info()[1])  # callbacks save before on_exception is called, and that may take long
+        if self._is_split:
+            return rank_zero_warn("No checkpoint is written: it needs every rank's share, and a rank has failed.")
+        save(*args, **kwargs)
+        return None if self._steps is None else self._steps.team.monitor.outlive_rank_zero()
 
     def _after_batches(self) -> None:
         if self._trainer.training and isinstance(self.model, DistributedDataParallel):
@@ -292,7 +343,7 @@ class DDPXStrategy(internals.StrategyBase):
                 self.launcher.kill(number)
 
     def _announce(self, exception: BaseException | None) -> None:
-        if self._steps is not None and exception is not None:
+        if self._steps is not None and exception is not None and not self._trainer.received_sigterm:
             self._steps.team.monitor.announce(processes.describe_failure(self.global_rank, exception))
 
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_ddpx import DDPXStrategy, predict_in_order
+from lightning_ddpx import DDPXStrategy, DistEmbedding, predict_in_order
 from lightning_ddpx.comm import monitor
 from tests.trainer.jobs import Regression, trainer
 
@@ -59,11 +59,34 @@ class Job(Regression):
             time.sleep(6)  # longer than Lightning lets rank 0 outlive another rank
 
 
-def main(folder, faults=None, pause=0, strategy=None, save=False, predict=False, devices=2, num_nodes=1, max_epochs=2):
+class TableJob(Job):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.table = DistEmbedding(shape=(7, 1))
+
+    def setup(self, stage):
+        (self.folder / f"rows {self.global_rank}").write_text(str(len(self.table.weight)))
+
+    def forward(self, rows):
+        return super().forward(rows) + self.table(rows % 7).squeeze(1)
+
+
+def main(
+    folder,
+    faults=None,
+    pause=0,
+    strategy=None,
+    save=False,
+    predict=False,
+    table=False,
+    devices=2,
+    num_nodes=1,
+    max_epochs=2,
+):
     strategy = strategy if isinstance(strategy, str) else DDPXStrategy(**strategy or {})
     callbacks = [OnExceptionCheckpoint(folder)] if save else []
     job = trainer(strategy, devices=devices, num_nodes=num_nodes, max_epochs=max_epochs, callbacks=callbacks)
-    model = Job(folder, faults or {}, pause)
+    model = (TableJob if table else Job)(folder, faults or {}, pause)
     job.fit(model, DataLoader(range(24), batch_size=12 // (devices * num_nodes)))
     predictions = predict_in_order(job, model, DataLoader(range(5))) if predict else None
     torch.save((model.state_dict(), predictions), folder / f"result {job.global_rank}")

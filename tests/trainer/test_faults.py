@@ -56,6 +56,22 @@ def test_rank_zero_may_finish_saving_after_another_has_failed(tmp_path):
     assert torch.load(tmp_path / "on_exception.ckpt")["global_step"] == 1
 
 
+def test_a_sharded_job_writes_no_partial_checkpoint_after_a_failure(tmp_path):
+    with Launch(tmp_path, faults={1: "explode"}, save=True, table=True) as job:
+        assert job.ends_within(120) != 0 and "the kettle is empty" in job.output
+    assert not list(tmp_path.glob("*.ckpt"))
+
+
+def test_a_sharded_job_saves_on_sigterm(tmp_path):
+    settings = {"strategy": {"shard_optimizer": True}, "save": True, "table": True}
+    with Launch(tmp_path, pause=0.05, max_epochs=10_000, **settings) as job:
+        os.kill(job.pid(1), signal.SIGTERM)
+        assert job.ends_within(30) == 143, job.output
+    checkpoint = torch.load(tmp_path / "on_exception.ckpt")
+    assert checkpoint["state_dict"]["table.weight"].shape == (7, 1)
+    assert len(checkpoint["optimizer_states"][0]["state"]) == 5
+
+
 @pytest.mark.parametrize(
     ("number", "target", "settings"),
     [

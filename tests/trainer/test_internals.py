@@ -5,6 +5,8 @@ import pickle
 from operator import attrgetter
 
 import pytest
+import torch
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Metadata, _ResultMetric
 from torch.utils.data import DataLoader
 
@@ -32,6 +34,7 @@ METHODS = {
     "validate_loop._results._get_cache": "result_metric on_step",
     "predict_loop._predict_step": "batch batch_idx dataloader_idx dataloader_iter",
     "strategy._configure_launcher": "",
+    "precision_plugin._after_closure": "model optimizer",
 }
 ATTRIBUTES = [
     "_accelerator_connector.use_distributed_sampler",
@@ -60,6 +63,16 @@ def test_a_method_has_the_parameters_that_we_pass(path):
 def test_an_attribute_exists(path):
     owner, _, name = path.rpartition(".")
     assert hasattr(attrgetter(owner)(trainer()) if owner else trainer(), name)
+
+
+def test_the_launcher_and_the_scaler_have_the_methods_that_we_extend():
+    def names(method):
+        return list(inspect.signature(method).parameters)
+
+    launcher = _MultiProcessingLauncher
+    assert names(launcher._wrapping_function)[:6] == ["self", "process_idx", "trainer", "function", "args", "kwargs"]
+    assert names(launcher._collect_rank_zero_results) == ["self", "trainer", "results"]
+    assert names(torch.amp.GradScaler._unscale_grads_)[:2] == ["self", "optimizer"]
 
 
 def test_a_logged_value_has_the_fields_that_we_use():

@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import torch
+from torch import nn
 
+from lightning_ddpx import DistEmbedding
 from tests.oracles import assert_same
 from tests.ranks import free_port
-from tests.trainer.jobs import Regression
+from tests.trainer.jobs import Regression, in_batches, train_alone
 from tests.trainer.launch import Launch, assert_trained
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -25,6 +27,18 @@ def test_each_name_trains_and_predicts_and_ends_quietly(tmp_path, strategy):
     weights, predictions = torch.load(tmp_path / "result 0")
     (model := Regression()).load_state_dict(weights)
     assert_same(predictions, model(torch.arange(5)))
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_a_table_is_split_in_the_ranks_and_comes_back_whole(tmp_path, method):
+    with Launch(tmp_path, strategy={"start_method": method, "shard_optimizer": True}, table=True, predict=True) as job:
+        assert job.ends_within(120) == 0, job.output
+    assert [(tmp_path / f"rows {rank}").read_text() for rank in range(2)] == ["4", "3"]
+    model = Regression(0)
+    model.table = nn.Embedding.from_pretrained(DistEmbedding(shape=(7, 1)).get_local_tensor(), freeze=False)
+    model.forward = lambda rows: Regression.forward(model, rows) + model.table(rows % 7).squeeze(1)
+    want = train_alone(model, in_batches(range(24), 12))
+    assert_same(torch.load(tmp_path / "result 0"), (want, model(torch.arange(5))))
 
 
 def test_torchrun(tmp_path):

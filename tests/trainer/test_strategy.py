@@ -149,7 +149,8 @@ def test_the_learning_rate_finder(ranks, tmp_path):
     assert_same(second, (rate, weights), 0)
     model = Regression(0)
     assert_same(
-        weights, train_alone(model, in_batches(range(24), 6), epochs=8, optimizer=torch.optim.SGD(model.parameters(), rate))
+        weights,
+        train_alone(model, in_batches(range(24), 6), epochs=8, optimizer=torch.optim.SGD(model.parameters(), rate)),
     )
 
 

@@ -1,0 +1,115 @@
+"""Times steps inside `Trainer.fit`, and measures its peak memory."""
+
+import gc
+import logging
+import statistics
+import threading
+import time
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from harness import status_mib
+from torch import nn
+from torch.utils.data import DataLoader
+
+WARM_UP_STEPS = 3
+
+
+@dataclass
+class Contender:
+    network: Callable[[], nn.Module]
+    batch: Callable[[], torch.Tensor]
+    optimizers: Callable[[nn.Module], Any]
+    strategy: Callable[[], Any] | None  # None: each process trains alone
+
+
+class Model(L.LightningModule):
+    def __init__(self, contender: Contender) -> None:
+        super().__init__()
+        torch.manual_seed(0)
+        self.network, self.contender, self.starts = contender.network(), contender, []
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.starts.append(time.perf_counter())
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        return (self.network(batch) - 1).square().mean()
+
+    def configure_optimizers(self) -> Any:
+        return self.contender.optimizers(self.network)
+
+
+def fused_adamw(network: nn.Module) -> torch.optim.Optimizer:
+    return torch.optim.AdamW(network.parameters(), fused=True)
+
+
+def fit(contender: Contender, steps: int) -> tuple[float, Model]:
+    """The median step of the slowest rank, in seconds."""
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    gc.collect()
+    model, on_gpu = Model(contender), dist.get_backend() == "nccl"
+    alone = [dist.get_rank()] if on_gpu else 1
+    torch.manual_seed(1 + dist.get_rank())
+    loader = DataLoader([contender.batch() for _ in range(WARM_UP_STEPS + steps + 1)], batch_size=None)
+    trainer = L.Trainer(
+        strategy=contender.strategy() if contender.strategy else "auto",
+        accelerator="cuda" if on_gpu else "cpu",
+        devices=dist.get_world_size() if contender.strategy else alone,
+        use_distributed_sampler=False,
+        max_epochs=1,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    dist.barrier()
+    trainer.fit(model, loader)
+    medians: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(medians, statistics.median(b - a for a, b in pairwise(model.starts[WARM_UP_STEPS:])))
+    return max(medians), model
+
+
+def race(contenders: Mapping[str, Contender], steps: int, rounds: int, compare: bool = True) -> dict[str, float]:
+    """Each contender's median over rounds in which they take turns. All but the floor must reach the same weights."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    reference = None
+    for turn in range(rounds):
+        for name, contender in contenders.items():
+            seconds, model = fit(contender, steps)
+            times[name].append(seconds)
+            if compare and contender.strategy and turn == 0:
+                reference = reference or model.state_dict()
+                # Adam turns a rounding difference in a tiny gradient into a whole step, so the mean is compared.
+                for key, value in model.state_dict().items():
+                    assert (value - reference[key]).abs().mean() < 1e-4 * (1 + steps / 20), f"{name} differs in {key}"
+            del model
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def peak_mib(contender: Contender) -> tuple[float, float]:
+    """What a fit adds to a fresh process at its peak, with shared pages counted once, and the optimizer's part."""
+    start, peak, done = status_mib("RssAnon"), [0.0], threading.Event()
+
+    def watch() -> None:
+        mapped = shared = 0.0
+        while not done.wait(0.001):
+            if mapped != (mapped := status_mib("RssShmem")) or time.monotonic() % 0.1 < 0.002:  # Pss is slow to read
+                shared = status_mib("Pss_Shmem", "smaps_rollup")
+            peak[0] = max(peak[0], status_mib("RssAnon") - start + shared)
+
+    threading.Thread(target=watch, daemon=True).start()
+    _, model = fit(contender, 2)
+    done.set()
+    optimizer = model.trainer.optimizers[0]
+    state = getattr(optimizer, "optim", optimizer).state.values()
+    state_mib = sum(one.nbytes for entry in state for one in entry.values() if torch.is_tensor(one)) / 2**20
+    return torch.cuda.max_memory_allocated() / 2**20 if dist.get_backend() == "nccl" else peak[0], state_mib

@@ -1,0 +1,81 @@
+"""Counts where a rank's time and bytes go, and marks its communication in torch.profiler traces."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from lightning_ddpx.comm.transport import FlatBuffer, Op, Transport, Wait
+
+
+class Meter:
+    """Running totals. Bytes are the payload that the operation needs at the least, whatever the backend makes of it."""
+
+    def __init__(self) -> None:
+        self.sent_bytes = 0
+        self.syncing_seconds = 0.0  # moving and averaging tensors
+        self.waiting_seconds = 0.0  # for the other ranks to reach the same call
+        self.settle: Callable[[], None] | None = None  # waits for a GPU, without which the host's clock says nothing
+
+    @contextlib.contextmanager
+    def syncing(self, label: str, sent_bytes: float = 0, blocks: bool = True) -> Iterator[None]:
+        settle = self.settle if blocks else None
+        if settle is not None:
+            settle()
+        start = time.perf_counter()
+        if torch.autograd._profiler_enabled():
+            with torch.profiler.record_function(f"ddpx: {label}"):
+                yield
+        else:
+            yield
+        if settle is not None:
+            settle()
+        self.syncing_seconds += time.perf_counter() - start
+        self.sent_bytes += round(sent_bytes)
+
+
+class MeteredTransport:
+    def __init__(self, inner: Transport, meter: Meter, rank: int, size: int) -> None:
+        self.name = inner.name
+        self._inner, self._syncing, self._rank, self._size = inner, meter.syncing, rank, size
+        self._foreign = (size - 1) / size
+
+    def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        with self._syncing("gather", rows.nbytes * (self._size - 1)):
+            return self._inner.gather(rows, counts)
+
+    def reduce(self, tensor: Tensor, op: Op) -> None:
+        with self._syncing("reduce", 2 * self._foreign * tensor.nbytes):
+            self._inner.reduce(tensor, op)
+
+    def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        with self._syncing("reduce-scatter", self._bytes_for_others(rows, counts)):
+            return self._inner.reduce_scatter(rows, counts)
+
+    def all_to_all(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        with self._syncing("all-to-all", self._bytes_for_others(rows, counts[self._rank])):
+            return self._inner.all_to_all(rows, counts)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        with self._syncing("broadcast", tensor.nbytes * (self._size - 1) * (source == self._rank)):
+            self._inner.broadcast(tensor, source)
+
+    def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> FlatBuffer:
+        return self._inner.buffer(numel, dtype, device)
+
+    def start_average(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
+        sent = self._foreign * sum(buffer.tensor.nbytes * (1 if buffer.owners else 2) for buffer in buffers)
+        with self._syncing("average buckets", sent, blocks=not background):
+            started = self._inner.start_average(buffers, background)
+
+        def wait() -> None:
+            with self._syncing("wait for buckets"):
+                started()
+
+        return wait
+
+    def _bytes_for_others(self, rows: Tensor, counts: Sequence[int]) -> int:
+        return (len(rows) - counts[self._rank]) * math.prod(rows.shape[1:]) * rows.element_size()

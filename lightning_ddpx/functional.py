@@ -1,0 +1,132 @@
+"""Helpers for hand-written training loops. Each also works on the CPU, and with no process group."""
+
+import random
+from collections.abc import Sized
+from itertools import chain
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler
+
+from lightning_ddpx.comm.collectives import average_in_place
+from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.data.sharding import without_padding
+from lightning_ddpx.sharding.clipping import clip_by_norm
+from lightning_ddpx.sharding.embedding import DistEmbedding, shards_in
+from lightning_ddpx.sharding.state import move_state
+from lightning_ddpx.sync.batchnorm import has_batch_norm, synchronize_batch_norm
+from lightning_ddpx.sync.replicas import Inventory, check_same_tensors
+from lightning_ddpx.sync.stragglers import average_straggler
+from lightning_ddpx.sync.wrapper import DistributedDataParallel
+
+__all__ = [
+    "average_params_grads",
+    "clip_grad_norm",
+    "device",
+    "get_dataset_sampler",
+    "has_batch_norm",
+    "optimiser_to",
+    "seed_generators",
+    "to",
+]
+
+
+def seed_generators(seed: int) -> None:
+    """Seed Python, NumPy, torch and every GPU."""
+    np.random.seed(seed)  # first, since it is the one that refuses some seeds
+    random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@torch.no_grad()
+def average_params_grads(module: nn.Module, params: bool = False, grads: bool = True) -> None:
+    """Replace the parameters, their gradients or both by the mean over the ranks. Every rank must call it.
+
+    A missing gradient counts as zero, and stays None if no rank has one. A `DistEmbedding` is left alone: its rows
+    have no replicas, and its backward has averaged their gradient.
+    """
+    if (team := find_team()) is None:
+        return
+    named = Inventory(module).parameters
+    check_same_tensors(team, "average_params_grads", named)
+    parameters = [one for one in named.values() if one.is_floating_point() or one.is_complex()]
+    mine = [None if one.grad is None else one.grad.sparse_dim() * one.grad.is_sparse for one in parameters]
+    (asked, *others), kinds = zip(*team.exchange("average_params_grads", ((params, grads), mine)), strict=True)
+    if any(other != asked for other in others):
+        raise ValueError(f"average_params_grads: the ranks passed different (params, grads): {[asked, *others]}.")
+    tensors: list[Tensor] = list(parameters) if params else []
+    for parameter, *theirs in zip(parameters, *kinds, strict=True) if grads else ():
+        if not (sparse_dims := set(theirs) - {None}):
+            continue
+        if 0 not in sparse_dims:
+            parameter.grad = average_straggler(team, parameter, parameter.grad, max(sparse_dims))
+            continue
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
+        tensors.append(parameter.grad)
+    average_in_place(team, tensors)
+
+
+def clip_grad_norm(module: nn.Module, max_norm: float) -> Tensor:
+    """Like `torch.nn.utils.clip_grad_norm_`, with all rows of a `DistEmbedding` and with sparse gradients."""
+    tables = shards_in(module)
+    return clip_by_norm(find_team() if tables else None, module.parameters(), tables, max_norm)
+
+
+def optimiser_to(optimiser: Optimizer, device: str | torch.device) -> None:
+    """Move the optimiser's state, however nested. Step counters move only if it is fused or capturable."""
+    for parameter in optimiser.state:
+        move_state(optimiser, parameter, torch.device(device))
+
+
+def to(
+    module: nn.Module, local_rank: int, sync_modules: bool = True, device: str | torch.device | None = None
+) -> nn.Module:
+    """Move `module` to this rank's device and, if there are other ranks, return it wrapped for gradient sync.
+
+    Args:
+        local_rank: Chooses the GPU, unless `device` has an index.
+        sync_modules: Whether batch norm takes its statistics over all ranks.
+        device: "cpu", "cuda" or "mps". By default the first of CUDA, MPS and the CPU that is present.
+    """
+    has_others = find_team() is not None
+    if device is None:  # no backend carries MPS tensors between ranks
+        has_mps = torch.backends.mps.is_available() and not has_others
+        device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    if (target := torch.device(device)).type == "cuda":
+        target = torch.device("cuda", local_rank if target.index is None else target.index)
+        torch.cuda.set_device(target)
+    elif target.type != "cpu" and has_others:
+        raise ValueError(f"Several ranks need device='cpu' or 'cuda', not {device!r}.")
+    module.to(target)
+    if not has_others:
+        return module
+    if sync_modules:
+        synchronize_batch_norm(module)
+    return DistributedDataParallel(module)
+
+
+def get_dataset_sampler(
+    dataset: Sized, global_rank: int, world_size: int, *, pad: bool = True, shuffle: bool = True, seed: int = 0
+) -> DistributedSampler | None:
+    """This rank's sampler, or None for one rank. Call its `set_epoch` before each epoch.
+
+    With `pad`, a few samples repeat so that all ranks get equally many. Without, each comes exactly once.
+    """
+    if not 0 <= global_rank < world_size:
+        raise ValueError(f"There is no rank {global_rank} of {world_size}: ranks count from 0.")
+    if world_size == 1:
+        return None
+    sampler: DistributedSampler = DistributedSampler(dataset, world_size, global_rank, shuffle, seed)  # type: ignore[arg-type]
+    return sampler if pad else without_padding(sampler)
+
+
+def device(module: nn.Module) -> torch.device:
+    """Where the module's first parameter or buffer is, or the default device if it has none.
+
+    A `DistEmbedding` counts last, since it may stay in host memory while the model is on a GPU.
+    """
+    parts = sorted(module.modules(), key=lambda part: isinstance(part, DistEmbedding))
+    tensors = (one for part in parts for one in chain(part.parameters(recurse=False), part.buffers(recurse=False)))
+    return next((one.device for one in tensors), torch.get_default_device())

@@ -1,0 +1,27 @@
+"""The encoders' code tables, plain or split between the ranks, with the same first values and the same checkpoint."""
+
+from torch import Tensor, nn
+
+from lightning_ddpx.sharding.embedding import DistEmbedding
+
+Table = nn.Embedding | DistEmbedding
+
+
+def sharded_if(sharded: bool, table: nn.Embedding, rows_per_code: int = 1) -> Table:
+    if not isinstance(sharded, bool):
+        raise ValueError(f"sharded must be True or False, but is {sharded!r}.")
+    if not sharded:
+        return table
+    # Codes are dealt in turn, since neighbours in a vocabulary tend to be alike in frequency.
+    return DistEmbedding(table.weight, round_robin_size=rows_per_code, padding_idx=table.padding_idx, name="codes")
+
+
+def bag(table: Table, ids: Tensor, offsets: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of the rows of `ids` between each two neighbouring `offsets`."""
+    rows: Tensor = table.weight
+    if isinstance(table, DistEmbedding):
+        distinct, ids = ids.unique(return_inverse=True)
+        rows = table(distinct)
+    return nn.functional.embedding_bag(
+        ids, rows, offsets, mode="sum", per_sample_weights=weights, include_last_offset=True
+    )

@@ -1,0 +1,1 @@
+"""Tables and optimizer state that are split between the ranks."""

@@ -1,0 +1,295 @@
+"""An embedding table whose rows are split between the ranks."""
+
+import math
+import operator
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from lightning_ddpx.comm.groups import check_backend, connect, find_team
+from lightning_ddpx.sharding.cache import RowCache
+from lightning_ddpx.sharding.partition import Partition, check_layout
+from lightning_ddpx.sharding.pending import PendingRows
+from lightning_ddpx.sharding.problems import attempt, together
+from lightning_ddpx.sharding.route import Route, as_ids
+from lightning_ddpx.sharding.shard import Shard
+from lightning_ddpx.sharding.sources import InMemory, Random, open_source, with_seed_of
+
+Paths = str | os.PathLike | Sequence[str | os.PathLike]
+_ADVICE = "A DistEmbedding works under strategy='ddpx' and our DistributedDataParallel, not under torch's DDP."
+
+
+class DistEmbedding(nn.Module):
+    """Like `nn.Embedding`, but each rank stores, and trains, only its own rows.
+
+    Built before the process group, it reads nothing until the ranks are known. Built after, all ranks build it
+    together. `weight` is this rank's rows, and `state_dict()` holds the whole table.
+
+    Args:
+        src: A tensor, a `.pt` or `.npy` file, or a list of files that are joined by rows. Any other file is raw
+            binary and needs `shape` and `dtype`. Without it the values are standard normal.
+        shape: One or two dimensions.
+        device: Where the rows are stored. `.to()` does not move them, and results come on the device of the ids.
+        partition_book: The number of rows of each rank. By default they are split evenly.
+        backend: How rows travel: "shm", "gloo" or "nccl". "auto" is the job's backend for `device`.
+        cache_policy: How many of the other ranks' rows to cache for lookups that need no gradient.
+        round_robin_size: Deal blocks of this many rows to the ranks in turn, which spreads the frequent ids.
+        name: Shown in errors.
+        padding_idx: A row that gets no gradient, and starts as zeros if there is no `src`.
+        sparse: Whether the gradient is sparse.
+    """
+
+    weight: nn.Parameter
+    _not_rank_zero: Tensor
+
+    def __init__(
+        self,
+        src: Tensor | Paths | None = None,
+        shape: Sequence[int] | None = None,
+        dtype: torch.dtype | None = None,
+        device: str | torch.device = "cpu",
+        partition_book: Sequence[int] | None = None,
+        backend: str = "auto",
+        cache_policy: int | None = None,
+        round_robin_size: int = 0,
+        name: str | None = None,
+        *,
+        padding_idx: int | None = None,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__()
+        self.name = name
+
+        def build() -> None:
+            source = open_source(src, shape, dtype)
+            self.shape, rows = torch.Size(source.shape), source.shape[0]
+            self._book = None if partition_book is None else list(map(operator.index, partition_book))
+            self._block = round_robin_size
+            check_layout(rows, self._book, round_robin_size)
+            check_backend(backend, torch.device(device))
+            if padding_idx is not None and not -rows <= padding_idx < rows:
+                raise ValueError(f"padding_idx={padding_idx} is out of range for a table of {rows} rows.")
+            if cache_policy is not None and (type(cache_policy) is not int or cache_policy < 1):
+                raise ValueError(f"cache_policy must be the number of rows to cache, or None, not {cache_policy!r}.")
+            padding = None if padding_idx is None else padding_idx % rows
+            source = replace(source, zero_row=padding) if isinstance(source, Random) else source
+            trainable = source.dtype.is_floating_point or source.dtype.is_complex
+            self.weight = PendingRows.of(source, source.dtype, torch.device(device), trainable)
+            self._shard = Shard(self.weight, rows, backend, sparse, padding)
+            self._shard.cache = None if cache_policy is None else RowCache(min(cache_policy, max(rows, 1)))
+
+        together(find_team(), "building a DistEmbedding", build)
+        # Whatever copies rank 0's state over the other ranks' rows also clears this, and so is found out.
+        self.register_buffer("_not_rank_zero", torch.ones((), device="cpu"), persistent=False)
+        self.shard_rows()
+
+    @classmethod
+    def from_tensor(cls, tensor: Tensor, device: str | torch.device = "cpu", **options: Any) -> "DistEmbedding":
+        return cls(tensor, device=device, **options)
+
+    @classmethod
+    def from_file(cls, file_path: Paths, device: str | torch.device = "cpu", **options: Any) -> "DistEmbedding":
+        return cls(file_path, device=device, **options)
+
+    @torch.compiler.disable
+    def forward(self, ids: Any) -> Tensor:
+        """The rows of `ids`, which may have any shape. Ranks that do not call this serve their rows all the same."""
+        shard = self._ready()
+        route, problem = attempt(lambda: self._route(ids), alone=not shard.is_split)
+        cached = shard.cache is not None and not (self.weight.requires_grad and torch.is_grad_enabled())
+        rows = _Lookup.apply(self.weight, shard, route, problem, cached)
+        if isinstance(ids, Tensor):
+            rows = rows.to(ids.device)
+        found = nn.functional.embedding(route.inverse.to(rows.device), rows.view(len(rows), math.prod(self.shape[1:])))
+        return found if self.dim == 2 else found.squeeze(-1)
+
+    def __getitem__(self, ids: Any) -> Tensor:
+        return self(ids)
+
+    @torch.compiler.disable
+    def __setitem__(self, ids: Any, rows: Tensor) -> None:
+        """Every rank calls it. Of rows with the same id, the last one on the highest rank is written."""
+
+        def prepare() -> tuple[Route, Tensor]:
+            route = self._route(ids)
+            self._check_rows(rows, (*route.inverse.shape, *self.shape[1:]))
+            return route, rows.detach().to(self.device).reshape(-1, *self.shape[1:])[route.last_places()]
+
+        shard = self._ready()
+        prepared, problem = attempt(prepare, alone=not shard.is_split)
+        route, distinct = prepared or (None, None)
+        shard.write(route, problem, distinct)
+
+    def load_from_global_tensor(self, tensor: Tensor) -> None:
+        """Every rank passes the whole table, and takes its own rows."""
+        shard = self._ready()
+        together(shard.team(), "load_from_global_tensor", lambda: self._check_rows(tensor, self.shape))
+        self.weight.detach().copy_(self._own_rows(tensor))
+
+    def load_from_local_tensor(self, tensor: Tensor) -> None:
+        """Every rank passes its own rows."""
+        shard = self._ready()
+        together(shard.team(), "load_from_local_tensor", lambda: self._check_rows(tensor, self.weight.shape))
+        self.weight.detach().copy_(tensor.detach())
+
+    def get_local_tensor(self) -> Tensor:
+        """This rank's rows, in ascending order of id, and not a copy."""
+        return self._ready().weight.detach()
+
+    def get_local_offset(self) -> int:
+        """The id of this rank's first row."""
+        shard = self._ready()
+        return shard.partition.offset(shard.rank)
+
+    def get_comm(self) -> dist.ProcessGroup | None:
+        return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+    @property
+    def dim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.shape[0]
+
+    @property
+    def embedding_dim(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def padding_idx(self) -> int | None:
+        return self._shard.padding_idx
+
+    @property
+    def sparse(self) -> bool:
+        return self._shard.sparse
+
+    @property
+    def partition_book(self) -> list[int]:
+        return list(self._book or self._shard.partition.counts)
+
+    @property
+    def cache_hit_rate(self) -> float:
+        """Of the distinct remote rows in this rank's cached lookups so far, the share that did not have to travel."""
+        cache = self._shard.cache
+        return cache.hits / cache.requests if cache is not None and cache.requests else 0.0
+
+    def shard_rows(self) -> None:
+        """Keep only this rank's rows, if there are other ranks. The strategy, the wrapper and a first use call this."""
+        shard, weight = self._shard, self.weight
+        if shard.is_split or (team := find_team()) is None:
+            return
+        if shard.backend == "shm" and not team.monitor.guarded:  # a running Trainer has made its choice
+            team = connect(None, "shm") or team
+        source = weight.source if isinstance(weight, PendingRows) else InMemory.of(weight)
+        facts = f"shape {tuple(self.shape)}, {self.dtype}, {self.device.type}, backend={shard.backend!r}, "
+        facts += f"partition_book={self._book}, round_robin_size={self._block}, sparse={shard.sparse}"
+        told = team.exchange("splitting a DistEmbedding", (facts, getattr(source, "seed", None), shard.next_number()))
+        for rank, (theirs, _, _) in enumerate(told):
+            if theirs != told[0][0]:
+                raise ValueError(f"The DistEmbedding on rank 0 has {told[0][0]}, but that on rank {rank} has {theirs}.")
+        partition, source = (
+            Partition.of(self.shape[0], team.size, self._book, self._block),
+            with_seed_of(source, told[0][1]),
+        )
+        with torch.inference_mode(False):
+            rows, _ = together(
+                team, "reading a DistEmbedding", lambda: source.read(partition, team.rank, self.dtype, self.device)
+            )
+            self._not_rank_zero = torch.tensor(float(team.rank != 0), device="cpu")
+        if isinstance(weight, PendingRows):
+            weight.fill(rows)
+        weight.grad, weight.data = None, rows
+        shard.split(partition, team.rank, max(number for _, _, number in told), self.name)
+
+    def extra_repr(self) -> str:
+        name = "" if self.name is None else f"name={self.name!r}, "
+        return f"{name}shape={tuple(self.shape)}, partition_book={self.partition_book}"
+
+    def _ready(self) -> Shard:
+        shard, foreign = self._shard, nn.parallel.DistributedDataParallel._get_active_ddp_module()
+        if foreign is not None and any(one is self.weight for one in foreign._module_parameters):
+            raise RuntimeError(_ADVICE)
+        if self.weight is not shard.weight:
+            raise RuntimeError("A DistEmbedding's weight cannot be replaced. Use load_from_global_tensor.")
+        self.shard_rows()
+        if isinstance(self.weight, PendingRows):
+            self.weight.fill_whole()
+        return shard
+
+    def _route(self, ids: Any) -> Route:
+        if self._shard.rank and self._not_rank_zero.item() < 0.5:
+            raise RuntimeError(f"Rank 0's rows were copied over those of rank {self._shard.rank}. {_ADVICE}")
+        return Route(self._shard.partition, as_ids(ids, self.device))
+
+    def _check_rows(self, rows: Any, shape: Sequence[int]) -> None:
+        if not isinstance(rows, Tensor):
+            raise TypeError(f"The rows must be a tensor, not a {type(rows).__name__}.")
+        if (rows.shape, rows.dtype) != (tuple(shape), self.dtype):
+            raise ValueError(
+                f"The rows are {rows.dtype} of shape {tuple(rows.shape)}, but must be {self.dtype} of {tuple(shape)}."
+            )
+
+    def _own_rows(self, whole: Tensor) -> Tensor:
+        partition, rank = self._shard.partition, self._shard.rank
+        if partition.block:
+            return whole.detach()[partition.rows_of(rank)]
+        return whole.detach().narrow(0, partition.offset(rank), partition.counts[rank])
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "DistEmbedding":
+        """Follows a change of dtype, and not of device."""
+        dtype = fn(torch.empty(0, dtype=self.dtype, device="cpu")).dtype
+        if isinstance(weight := self.weight, PendingRows):
+            weight.convert(dtype)
+        elif dtype != self.dtype:
+            gradient, weight.grad = weight.grad, None
+            weight.data = weight.data.to(dtype)
+            weight.grad = None if gradient is None else gradient.to(dtype)
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if keep_vars or not self._shard.is_split:
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        else:
+            destination[prefix + "weight"] = self._ready().whole()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: dict, *rest: Any) -> None:
+        key, errors = prefix + "weight", rest[-1]
+        if isinstance(whole := state_dict.get(key), Tensor):
+            if whole.shape != self.shape or whole.is_meta:
+                errors.append(f"{key} is {tuple(whole.shape)} on {whole.device}, not the table's {tuple(self.shape)}.")
+                return
+            state_dict = {**state_dict, key: self._own_rows(whole)}
+        super()._load_from_state_dict(state_dict, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, shard: Shard, route: Route, problem: Any, cached: bool) -> Tensor:
+        ctx.shard, ctx.route = shard, route
+        return shard.read(route, problem, cached)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None, None]:
+        return ctx.shard.gradient(ctx.route, gradient), None, None, None, None
+
+
+def shards_in(module: nn.Module) -> dict[int, Shard]:
+    """The tables that are split, by the id of their weight."""
+    shards = [part._shard for part in module.modules() if isinstance(part, DistEmbedding)]
+    return {id(shard.weight): shard for shard in shards if shard.is_split}

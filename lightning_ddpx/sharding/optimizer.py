@@ -1,0 +1,126 @@
+"""Has each rank step, and keep the state of, only its share of the parameters, with the user's own optimizers."""
+
+import contextlib
+import functools
+import types
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lightning_ddpx.comm.team import Team
+from lightning_ddpx.sharding.separable import check_parameters_are_separable
+from lightning_ddpx.sharding.weights import Weights, weights_of
+
+
+def choose_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
+    """The largest first, each to the rank that has least so far. Adds to `loads`."""
+    owners = [0] * len(sizes)
+    for position in sorted(range(len(sizes)), key=lambda position: -sizes[position]):
+        owners[position] = loads.index(min(loads))
+        loads[owners[position]] += sizes[position]
+    return owners
+
+
+class ShardedOptimizers:
+    """An optimizer keeps its groups, and so its scheduler works as before. During `step` it finds no gradient for the
+    parameters of other ranks, so it skips them and makes no state for them.
+
+    Parameters are dealt out whole, which keeps optimizers exact that use a tensor's norm or shape.
+    """
+
+    def __init__(self, team: Team, split_already: Container[int]) -> None:
+        self.owners: dict[int, int] = {}  # by the id of the parameter
+        self._team, self._split_already = team, split_already
+        self._weights: list[tuple[Weights, list[Tensor]]] = []  # with this rank's parameters in them
+        self._foreign: dict[int, tuple[list[int], list[Tensor]]] = {}  # for each optimizer, with the ids of all
+        # Frozen parameters are balanced apart, since they may never need state.
+        self._loads = {trainable: [0] * team.size for trainable in (True, False)}
+        self._undo = contextlib.ExitStack()
+
+    def adopt(self, optimizer: Optimizer) -> None:
+        """All ranks call it together, and it does nothing the second time."""
+        if id(optimizer) in self._foreign:
+            return
+        check_parameters_are_separable(optimizer)
+        if optimizer._optimizer_step_post_hooks:
+            raise ValueError("With shard_optimizer=True, a step post-hook would see only this rank's share updated.")
+        self.foreign(optimizer)
+        original, before = optimizer.step, vars(optimizer).get("step")
+
+        @functools.wraps(getattr(original, "__func__", original))  # a scheduler looks for its mark on the function
+        def step(_: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
+            return self._step(optimizer, original, closure, options)
+
+        vars(optimizer)["step"] = types.MethodType(step, optimizer)
+        self._undo.callback(lambda: vars(optimizer).update(step=before) if before else vars(optimizer).pop("step"))
+
+    def foreign(self, optimizer: Optimizer) -> list[Tensor]:
+        """The parameters that other ranks step. Any that were added since the last call are dealt out first."""
+        parameters = [one for group in optimizer.param_groups for one in group["params"]]
+        known, foreign = self._foreign.get(id(optimizer), (None, []))
+        if known != (ids := list(map(id, parameters))):
+            new = {id(one): one for one in parameters if id(one) not in self.owners}
+            for trainable in self._loads:
+                alike = [one for one in new.values() if one.requires_grad == trainable]
+                self._deal([one for one in alike if id(one) not in self._split_already], self._loads[trainable])
+            foreign = [one for one in parameters if self.owners.get(id(one), self._team.rank) != self._team.rank]
+            for parameter in foreign:  # Adagrad makes its state when it is built
+                optimizer.state.pop(parameter, None)
+            self._foreign[id(optimizer)] = ids, foreign
+        return foreign
+
+    def close(self) -> None:
+        self._undo.close()
+
+    def _deal(self, parameters: list[Tensor], loads: list[int]) -> None:
+        if not parameters:
+            return
+        sizes = [one.nbytes for one in parameters]
+        if len(set(self._team.exchange("sharding an optimizer", hash(tuple(sizes))))) > 1:
+            raise ValueError(
+                f"The ranks' optimizers hold different parameters, or hold them in different orders: rank "
+                f"{self._team.rank} has {len(sizes)} of {sum(sizes)} bytes. Were they collected in a set?"
+            )
+        owned: list[list[Tensor]] = [[] for _ in loads]
+        for parameter, owner in zip(parameters, choose_owners(sizes, loads), strict=True):
+            owned[owner].append(parameter)
+            self.owners[id(parameter)] = owner
+        self._weights.append((weights := weights_of(self._team, owned), owned[self._team.rank]))
+        self._undo.callback(weights.close)
+
+    def _step(self, optimizer: Optimizer, step: Callable, closure: Callable[[], Any] | None, options: dict) -> Any:
+        hidden: list[tuple[Tensor, Tensor]] = []
+        touched: set[int] = set()
+
+        def hide() -> None:
+            hidden.extend((one, one.grad) for one in self.foreign(optimizer) if one.grad is not None)
+            for parameter, _ in hidden:
+                parameter.grad = None
+            stepped = set(self._foreign[id(optimizer)][0])
+            for number, (_, mine) in enumerate(self._weights):
+                if any(id(one) in stepped and one.grad is not None for one in mine):
+                    touched.add(number)
+
+        def evaluate() -> Any:
+            nonlocal calls
+            if (calls := calls + 1) > 1:
+                raise ValueError(f"shard_optimizer=True cannot shard {type(optimizer).__name__}: it steps in stages.")
+            loss = closure()  # type: ignore[misc]
+            hide()
+            return loss
+
+        calls = 0
+        try:
+            if closure is None:
+                hide()
+            result = step(**options) if closure is None else step(closure=evaluate, **options)
+        finally:
+            for parameter, gradient in hidden:
+                parameter.grad = gradient
+        for weights, _ in self._weights:
+            weights.prepare()
+        for number in sorted(set().union(*self._team.exchange("the sharded optimizer's step", touched))):
+            self._weights[number][0].share()
+        return result

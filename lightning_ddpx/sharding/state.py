@@ -1,0 +1,80 @@
+"""Converts between the optimizer state that one rank holds and that of an ordinary checkpoint."""
+
+import pickle
+from collections.abc import Container, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from lightning_ddpx.comm.objects import collect_bytes, dumps
+from lightning_ddpx.comm.team import Team
+from lightning_ddpx.sharding.assembly import assemble, assemble_sparse
+from lightning_ddpx.sharding.shard import Shard
+
+State = dict[str, Any]
+
+
+def whole_state(team: Team, optimizer: Optimizer, tables: Mapping[int, Shard], is_sharded: bool) -> State:
+    """Complete on rank 0, and without the other ranks' parts elsewhere."""
+    state, parameters = optimizer.state_dict(), _parameters(optimizer)
+    mine = state["state"]
+    held = team.exchange("saving the optimizer's state", {index for index, entry in mine.items() if entry})
+    entries = {}
+    for index, parameter in enumerate(parameters):
+        holders = [rank for rank, theirs in enumerate(held) if index in theirs]
+        if holders and id(parameter) in tables:
+            entries[index] = _join(team, tables[id(parameter)], mine[index])
+        elif holders and is_sharded and holders[0] != 0:  # one at a time, which bounds the copies in flight
+            data = dumps(mine[index]) if team.rank == holders[0] else b""
+            if parts := collect_bytes(team, "saving the optimizer's state", data):
+                entries[index] = pickle.loads(parts[holders[0]])
+        elif index in mine:
+            entries[index] = mine[index]
+    return state | {"state": entries | {key: entry for key, entry in mine.items() if not isinstance(key, int)}}
+
+
+def own_state(state: State, optimizer: Optimizer, tables: Mapping[int, Shard], foreign: Container[int]) -> State:
+    """This rank's part, as a copy: the checkpoint may be mapped from a file that is about to be replaced."""
+    saved = [index for group in state["param_groups"] for index in group["params"]]
+    parameters = dict(zip(saved, map(id, _parameters(optimizer)), strict=False))  # torch reports a different number
+    entries = {}
+    for index, entry in state["state"].items():
+        if (shard := tables.get(parameters.get(index, 0))) is not None:
+            entries[index] = _cut(shard, entry)
+        elif parameters.get(index, 0) not in foreign:
+            entries[index] = tree_map_only(Tensor, Tensor.clone, entry)
+    return state | {"state": entries}
+
+
+def move_state(optimizer: Optimizer, parameter: Tensor, device: torch.device) -> None:
+    """Step counters stay on the host, where reading them is free, unless the optimizer's kernels need them."""
+    group = next((group for group in optimizer.param_groups if any(one is parameter for one in group["params"])), {})
+    entry = optimizer.state[parameter]
+    for name in entry:
+        if name != "step" or group.get("fused") or group.get("capturable"):
+            entry[name] = tree_map_only(Tensor, lambda tensor: tensor.to(device), entry[name])
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [one for group in optimizer.param_groups for one in group["params"]]
+
+
+def _join(team: Team, shard: Shard, entry: Any) -> Any:
+    def join(tensor: Tensor) -> Tensor | None:
+        if tensor.shape[:1] != shard.weight.shape[:1]:  # such as the step counter
+            return tensor
+        if tensor.is_sparse:
+            return assemble_sparse(team, shard.partition, tensor)
+        return assemble(team, shard.partition, tensor, [rank == 0 for rank in range(team.size)])
+
+    return tree_map_only(Tensor, join, entry)
+
+
+def _cut(shard: Shard, entry: Any) -> Any:
+    rows, mine = sum(shard.partition.counts), shard.partition.rows_of(shard.rank)
+    return tree_map_only(
+        Tensor, lambda one: one.index_select(0, mine) if one.shape[:1] == (rows,) else one.clone(), entry
+    )

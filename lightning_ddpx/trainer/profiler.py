@@ -1,0 +1,112 @@
+"""A callback that shows where the time of a training step goes."""
+
+import time
+from collections import Counter
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.meter import Meter
+from lightning_ddpx.trainer.strategy import DDPXStrategy
+
+_KEYS = ("data_ms", "compute_ms", "sync_ms", "wait_ms", "sent_bytes")
+_NOTABLE = 0.2  # of a step
+
+
+class StepProfiler(Callback):
+    """Logs `profile/data_ms`, `compute_ms`, `sync_ms`, `wait_ms` and `sent_bytes` for each training step.
+
+    When training ends it prints each rank's means, which rank is the slowest, and what holds the run back. These stay
+    in `means` and `verdict`. On a GPU it makes the host wait around each transfer, which slows the run a little.
+    """
+
+    def __init__(self) -> None:
+        self.means: list[dict[str, float]] = []
+        self.verdict = ""
+        self._totals: Counter[str] = Counter()
+        self._steps = 0
+        self._start = self._fetched = (0.0, 0.0, 0.0, 0)
+        self._paused = False
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if trainer.world_size > 1 and not isinstance(trainer.strategy, DDPXStrategy):
+            raise ValueError(f"StepProfiler cannot see what {type(trainer.strategy).__name__} sends. It needs ddpx.")
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._totals, self._steps = Counter(), 0
+        if pl_module.device.type == "cuda":
+            _meter(trainer).settle = lambda: torch.cuda.current_stream().synchronize()
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start, self._paused = _read(trainer), False
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._paused = True
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self._paused = True
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        self._fetched = _read(trainer)
+        if self._paused:  # the time since the last step was not spent on loading
+            self._start, self._paused = self._fetched, False
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        end = _read(trainer)
+        own, syncing, waiting, sent = (after - before for before, after in zip(self._start, end, strict=True))
+        data = self._fetched[0] - self._start[0]
+        step = dict(zip(_KEYS, (1e3 * data, 1e3 * (own - data), 1e3 * syncing, 1e3 * waiting, sent), strict=True))
+        self._totals.update(step)
+        self._steps += 1
+        pl_module.log_dict({f"profile/{key}": float(value) for key, value in step.items()}, on_epoch=False)
+        self._start = _read(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _meter(trainer).settle = None
+        mine = {key: self._totals[key] / max(self._steps, 1) for key in _KEYS}
+        team = find_team() if trainer.world_size > 1 else None
+        self.means = [mine] if team is None else team.exchange("StepProfiler's summary", mine)
+        if self._steps:
+            self.verdict = _judge(self.means)
+            rank_zero_info(f"{_table(self.means)}\n{self.verdict}")
+
+
+def _meter(trainer: Trainer) -> Meter:
+    team = find_team() if trainer.world_size > 1 else None
+    return Meter() if team is None else team.meter
+
+
+def _read(trainer: Trainer) -> tuple[float, float, float, int]:
+    """Running totals: the seconds of this rank's own work, of syncing and of waiting, and the bytes sent."""
+    if trainer.strategy.root_device.type == "cuda":
+        torch.cuda.synchronize()
+    meter = _meter(trainer)
+    own = time.perf_counter() - meter.syncing_seconds - meter.waiting_seconds
+    return own, meter.syncing_seconds, meter.waiting_seconds, meter.sent_bytes
+
+
+def _table(means: list[dict[str, float]]) -> str:
+    rows = [["rank", *_KEYS]]
+    rows += [
+        [str(rank), *(f"{one[key]:.{0 if key == 'sent_bytes' else 2}f}" for key in _KEYS)]
+        for rank, one in enumerate(means)
+    ]
+    return "\n".join(["The mean training step:", *("".join(cell.rjust(12) for cell in row) for row in rows)])
+
+
+def _judge(means: list[dict[str, float]]) -> str:
+    rank = max(range(len(means)), key=lambda rank: means[rank]["data_ms"] + means[rank]["compute_ms"])
+    slowest = means[rank]
+    step = sum(slowest[key] for key in _KEYS[:4])
+    data, sync, compute = (slowest[key] / step for key in ("data_ms", "sync_ms", "compute_ms"))
+    if max(data, sync) < _NOTABLE:
+        cause = "Neither data loading nor communication holds the run back."
+    else:
+        cause = f"{'Data loading' if data > sync else 'Communication'} holds the run back."
+    return (
+        f"Of {len(means)}, rank {rank} is the slowest. It spends {data:.0%} of a step on loading, {compute:.0%} on "
+        f"computing and {sync:.0%} on syncing. {cause}"
+    )
