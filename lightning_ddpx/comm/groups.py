@@ -44,7 +44,8 @@ def connect(group: dist.ProcessGroup | None = None, backend: str = "auto", timeo
     for old in [old for old in _TEAMS if _is_destroyed(old)]:
         disconnect(old)
     teams, gloo_only = _TEAMS.setdefault(group, {}), backend == "gloo"
-    team = teams[gloo_only] = teams.pop(gloo_only, None) or Team(group, gloo_only, timeout or _timeout_of(group))
+    team = teams.pop(gloo_only) if gloo_only in teams else Team(group, gloo_only, timeout or _timeout_of(group))
+    teams[gloo_only] = team
     if timeout is not None:
         team.monitor.timeout = timeout
     if backend == "shm" and team.why_no_shm:

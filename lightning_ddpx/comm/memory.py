@@ -94,7 +94,7 @@ class SharedBuffer(FlatBuffer):
         # Unlike `mmap.mmap`, this keeps no descriptor open per mapping.
         with torch.inference_mode(False):
             storage = torch.UntypedStorage.from_file(f"/proc/self/fd/{file}", shared=True, nbytes=self._nbytes)
-            return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage)
+            return torch.empty(0, dtype=self.dtype, device="cpu").set_(storage)  # type: ignore[arg-type]
 
 
 def average(mesh: Mesh, buffers: Sequence[SharedBuffer]) -> None:

@@ -83,7 +83,7 @@ class Team:
                 self._shm = ShmTransport.attach(self.rank, self.size, self._link.share, self.monitor)
             except SharedMemoryError as error:
                 self.why_no_shm = str(error)
-        transports = filter(None, (self._shm, self._nccl, self._gloo))
+        transports: list[Transport] = [one for one in (self._shm, self._nccl, self._gloo) if one is not None]
         self._metered = {one.name: MeteredTransport(one, self.meter, self.rank, self.size) for one in transports}
         atexit.register(self.close)
 

@@ -33,12 +33,17 @@ def tiles(rows: Tensor, columns: Tensor, ids: Ids | None) -> Iterator[Tile]:
     height, width = CPU_TILE if rows.is_cpu else GPU_TILE
     scratch = rows.new_empty(min(height, len(rows)) * min(width, len(columns)))
     scratch_of = functools.cache(lambda height, width: scratch[: height * width].view(height, width))
-    blocks = [(part, block.T, *rest) for part, block, *rest in _blocks(columns, ids and ids.columns, width)]
+    blocks = [(part, block.T, own, span) for part, block, own, span in _blocks(columns, ids and ids.columns, width)]
     for row_slice, row_block, row_ids, row_range in _blocks(rows, ids and ids.rows, height):
         for column_slice, column_block, column_ids, column_range in blocks:
             values = torch.mm(row_block, column_block, out=scratch_of(row_block.shape[0], column_block.shape[1]))
             excluded = None
-            if row_ids is not None and row_range[0] <= column_range[1] and column_range[0] <= row_range[1]:
+            if (
+                row_ids is not None
+                and column_ids is not None
+                and row_range[0] <= column_range[1]
+                and column_range[0] <= row_range[1]
+            ):
                 excluded = row_ids[:, None] == column_ids
             yield Tile(row_slice, column_slice, values, excluded)
 

@@ -39,7 +39,7 @@ class ShardSampler(DistributedSampler):
             )
         team = find_team()
         self.rank, self.num_replicas = (0, 1) if team is None else (team.rank, team.size)
-        self.source = source
+        self.source: Any = source
         self._multiple_of = whole_batches_of * self.num_replicas if whole_batches_of else 1
         generators = [getattr(part, "generator", None) for part in _layers(source)]
         seed = next((one.initial_seed() for one in generators if isinstance(one, torch.Generator)), seed)

@@ -93,6 +93,7 @@ class ShardedOptimizers:
     def _step(self, optimizer: Optimizer, step: Callable, closure: Callable[[], Any] | None, options: dict) -> Any:
         hidden: list[tuple[Tensor, Tensor]] = []
         touched: set[int] = set()
+        calls = 0
 
         def hide() -> None:
             hidden.extend((one, one.grad) for one in self.foreign(optimizer) if one.grad is not None)
@@ -111,7 +112,6 @@ class ShardedOptimizers:
             hide()
             return loss
 
-        calls = 0
         try:
             if closure is None:
                 hide()

@@ -99,7 +99,7 @@ class Bucket:
         return True
 
     def _references(self, slots: Sequence[int]) -> int:
-        return max(sys.getrefcount(self.views[slot]) + self.views[slot]._use_count() for slot in slots)
+        return max(sys.getrefcount(self.views[slot]) + self.views[slot]._use_count() for slot in slots)  # type: ignore[attr-defined]
 
     def _aliases(self) -> int:
         """Tensors on the buffer's storage, such as the result of `grad.detach()` or `grad.flatten()`."""

@@ -88,7 +88,7 @@ def shard_tables(module: nn.Module) -> None:
 
 def check_same_tensors(team: Team, call: str, tensors: Mapping[str, Tensor], parameters: bool = False) -> None:
     """Raise on every rank, naming the first difference, unless all have the same names, shapes and dtypes."""
-    facts = [
+    facts: list[tuple] = [
         (name, tuple(tensor.shape), tensor.dtype, tensor.device.type, *(_layout(tensor) if parameters else ()))
         for name, tensor in tensors.items()
     ]

@@ -17,7 +17,7 @@ from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Sync
 from lightning.pytorch.trainer.states import RunningStage, TrainerFn
@@ -38,6 +38,7 @@ from lightning_ddpx.sharding.pending import PendingRows
 from lightning_ddpx.trainer.lockstep import Lockstep
 from lightning_ddpx.trainer.logs import Entry, Key, SyncedLog
 from lightning_ddpx.trainer.patches import Patches
+from lightning_ddpx.trainer.processes import launching_ranks
 
 
 class StrategyBase(DDPStrategy):
@@ -47,18 +48,22 @@ class StrategyBase(DDPStrategy):
         if type(self._layer_sync) is TorchSyncBatchNorm:
             self._layer_sync = ours
 
-    @property
-    def launches_by_popen(self) -> bool:
-        return self._start_method == "popen"
-
     def ranks_launched_here(self) -> list[Any]:
         """`subprocess.Popen` objects, or `multiprocessing.Process` objects under spawn and fork."""
         return list(getattr(self.launcher, "procs", ()))
 
     def _configure_launcher(self) -> None:
-        super()._configure_launcher()
-        if self._start_method != "popen":
+        assert self.cluster_environment is not None
+        if self._start_method == "popen":
+            self._launcher = _ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+        else:
             self._launcher = _ProcessLauncher(self, start_method=self._start_method)
+
+
+class _ScriptLauncher(_SubprocessScriptLauncher):
+    def _call_children_scripts(self) -> None:
+        with launching_ranks():
+            super()._call_children_scripts()
 
 
 class _ProcessLauncher(_MultiProcessingLauncher):
@@ -129,7 +134,7 @@ def take_over_sharding(patches: Patches, trainer: Trainer) -> None:
         if mode == RunningStage.PREDICTING:
             loader = keep_last_batch(loader)
         if trainer._accelerator_connector.use_distributed_sampler:
-            epoch = trainer.fit_loop.epoch_progress.current.processed
+            epoch = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
             loader = shard_loader(loader, int(os.environ.get("PL_GLOBAL_SEED", 0)), epoch)
         if mode != RunningStage.TRAINING:
             loader = unpad_loader(loader)

@@ -61,7 +61,8 @@ class Lockstep:
 
     def automatic_step(self, step: Callable[[], Tensor | None]) -> Tensor | None:
         """Run `step`, and return what this rank must backpropagate: None only if that holds for all ranks."""
-        team, tape = self.team, {}
+        team = self.team
+        tape: dict[int, Tensor] = {}
         self.log.in_step, team.tape, team.standing_by = True, tape, False
         try:
             loss = step()

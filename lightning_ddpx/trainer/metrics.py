@@ -40,7 +40,7 @@ class _StateSync:
         # A rank without updates would drag a mean toward its initial value, and may have other shapes.
         states = [state for updated, state in states if updated] or [state for _, state in states]
         for name, reduce in metric._reductions.items() if states else ():
-            device = metric._defaults[name].device if isinstance(metric._defaults[name], Tensor) else metric.device
+            device = default.device if isinstance(default := metric._defaults[name], Tensor) else metric.device
             parts = apply_to_collection([state[name] for state in states], Tensor, Tensor.to, device)
             setattr(metric, name, _reduce(parts, reduce))
 

@@ -95,7 +95,8 @@ class ContrastiveModule(GatherMixin, LightningModule):
             optimizer = self._make_optimizer(self.parameters())
         else:  # decay would pull the temperature, biases and norm gains toward zero
             matrices, others = ([one for one in self.parameters() if (one.dim() > 1) is big] for big in (True, False))
-            optimizer = torch.optim.AdamW([{"params": matrices}, {"params": others, "weight_decay": 0.0}], lr=1e-3)
+            groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+            optimizer = torch.optim.AdamW(groups, lr=1e-3)
         if self._make_scheduler is None:
             return optimizer
         scheduler = self._make_scheduler(optimizer)

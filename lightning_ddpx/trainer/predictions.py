@@ -32,7 +32,7 @@ def predict_in_order(trainer: Trainer, model: LightningModule | None = None, *ar
         collector = _Collector(Path(folder, "predictions"))
         trainer.callbacks.append(collector)  # type: ignore[attr-defined]
         try:
-            trainer.predict(model, *args, return_predictions=False, **kwargs)
+            trainer.predict(model, *args, return_predictions=False, **kwargs)  # type: ignore[misc]
         finally:
             trainer.callbacks.remove(collector)  # type: ignore[attr-defined]
         results = collector.results if collector.results is not None else collector.read()
@@ -100,7 +100,8 @@ def _join(outputs: list[Any], counts: list[int] | None, order: np.ndarray | None
         names = [field.name for field in fields(first)]
         return replace(first, **_join([{name: getattr(one, name) for name in names} for one in outputs], counts, order))
     lengths = [
-        len(output) if isinstance(output, list | tuple) or getattr(output, "ndim", 0) else None for output in outputs
+        len(output) if isinstance(output, list | tuple) or getattr(output, "ndim", 0) > 0 else None
+        for output in outputs
     ]
     if isinstance(first, tuple | list) and _holds_fields(outputs, counts):
         joined = [_join(list(column), counts, order) for column in zip(*outputs, strict=True)]

@@ -14,11 +14,22 @@ from typing import Any
 from lightning_ddpx.comm.monitor import GRACE_SECONDS
 from lightning_ddpx.comm.reports import RankError
 
+_LAUNCHER_PID = "LIGHTNING_DDPX_LAUNCHER_PID"
+
 
 @contextlib.contextmanager
-def ending_with_parent(parent: int | None) -> Iterator[None]:
+def launching_ranks() -> Iterator[None]:
+    os.environ[_LAUNCHER_PID] = str(os.getpid())
+    try:
+        yield
+    finally:
+        del os.environ[_LAUNCHER_PID]
+
+
+@contextlib.contextmanager
+def ending_with_launcher() -> Iterator[None]:
     """Until the ranks have met, nothing else would tell this one that the rank that launched it has died."""
-    met = threading.Event()
+    parent, met = int(os.environ.pop(_LAUNCHER_PID, 0)), threading.Event()
 
     def watch() -> None:
         while not met.wait(0.25):
@@ -26,7 +37,7 @@ def ending_with_parent(parent: int | None) -> Iterator[None]:
                 print("RankError: rank 0 of this machine exited before the ranks had met.", file=sys.stderr, flush=True)
                 os._exit(1)
 
-    if parent is not None:
+    if parent:
         threading.Thread(target=watch, daemon=True).start()
     try:
         yield

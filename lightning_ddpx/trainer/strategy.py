@@ -1,7 +1,6 @@
 """The Lightning strategy."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -31,8 +30,6 @@ from lightning_ddpx.trainer.lockstep import Lockstep
 from lightning_ddpx.trainer.metrics import syncing_metrics
 from lightning_ddpx.trainer.patches import Patches
 from lightning_ddpx.trainer.shards import Shards, map_checkpoint, sparing_tables
-
-_LAUNCHER_PID = "LIGHTNING_DDPX_LAUNCHER_PID"
 
 
 class DDPXStrategy(internals.StrategyBase):
@@ -127,12 +124,9 @@ class DDPXStrategy(internals.StrategyBase):
         super().set_world_ranks()
         if self.parallel_devices:  # the Trainer calls this while it is built
             check_backend(self.backend, self.parallel_devices[0])
-        if "LOCAL_RANK" not in os.environ:
-            os.environ[_LAUNCHER_PID] = str(os.getpid())
 
     def setup_distributed(self) -> None:
-        launched = self.local_rank != 0 and self.launches_by_popen and _LAUNCHER_PID in os.environ
-        with processes.ending_with_parent(int(os.environ[_LAUNCHER_PID]) if launched else None):
+        with processes.ending_with_launcher():
             super().setup_distributed()
 
     def setup_environment(self) -> None:

@@ -47,7 +47,8 @@ class Launch(contextlib.AbstractContextManager):
     def pid(self, rank):
         """Waits until that rank is in its second step."""
         path = self.folder / f"pid {rank}"
-        self.wait_for(lambda: path.exists() and path.read_text(), 120)
+        self.wait_for(lambda: (path.exists() and path.read_text()) or not self.living(), 120)
+        assert path.exists(), self.output
         return int(path.read_text())
 
     def ends_within(self, seconds):

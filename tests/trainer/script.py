@@ -84,8 +84,8 @@ def main(
     max_epochs=2,
 ):
     strategy = strategy if isinstance(strategy, str) else DDPXStrategy(**strategy or {})
-    callbacks = [OnExceptionCheckpoint(folder)] if save else []
-    job = trainer(strategy, devices=devices, num_nodes=num_nodes, max_epochs=max_epochs, callbacks=callbacks)
+    job = trainer(strategy, devices=devices, num_nodes=num_nodes, max_epochs=max_epochs)
+    job.callbacks += [OnExceptionCheckpoint(folder)] if save else []
     model = (TableJob if table else Job)(folder, faults or {}, pause)
     job.fit(model, DataLoader(range(24), batch_size=12 // (devices * num_nodes)))
     predictions = predict_in_order(job, model, DataLoader(range(5))) if predict else None

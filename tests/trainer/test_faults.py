@@ -25,7 +25,7 @@ GLOO = {"backend": "gloo"}
         ({"faults": {1: "lone_barrier"}, "strategy": FORK}, ["rank 1 has entered torch.distributed.barrier"]),
         (
             {"faults": {1: "lone_stop"}, "strategy": FORK, "max_epochs": 3},
-            ["rank 0: fetching a training batch", "rank 1: the end"],
+            ["rank 0: drawing an order", "rank 1: the end"],
         ),
         (
             {"faults": {2: "stall"}, "strategy": FORK | GLOO | {"timeout": 6}, "devices": 3},

@@ -34,6 +34,7 @@ METHODS = {
     "validate_loop._results._get_cache": "result_metric on_step",
     "predict_loop._predict_step": "batch batch_idx dataloader_idx dataloader_iter",
     "strategy._configure_launcher": "",
+    "strategy.launcher._call_children_scripts": "",
     "precision_plugin._after_closure": "model optimizer",
 }
 ATTRIBUTES = [
