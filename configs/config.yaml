@@ -14,7 +14,7 @@ task: pretrain  # embed or probe
 seed: 0
 output_dir: null  # null: a new folder under outputs/
 ckpt_path: null  # the checkpoint to resume, to embed with or to probe
-checkpoint_every_n_steps: 500  # and after each epoch
+checkpoint_every_n_steps: 500  # and after epochs, as long as that takes under a tenth of the time
 profile: false  # report where a training step's time goes
 
 probe:

@@ -13,5 +13,5 @@ model:
     weight_decay: 0.5
 
 trainer:
-  max_epochs: 80  # longer runs retrieve better, but probe no better
+  max_epochs: 80  # longer runs probe no better
   check_val_every_n_epoch: 8  # the tuning split is as large as train

@@ -38,11 +38,11 @@ def config_dir() -> Path:
 
 def _run_job(config: DictConfig) -> None:
     job = HydraConfig.get()
-    given = given_keys(job.overrides.task)
     # A user's classes may lie beside their configs, or here, where `python -m` would find them too.
     folders = [source.path for source in job.runtime.config_sources if source.schema == "file"]
     sys.path += [path for path in (*folders, job.runtime.cwd) if path not in (*sys.path, str(config_dir()))]
     with user_errors():
+        given = given_keys(job.overrides.task)
         if not isinstance(config.task, str) or config.task not in _TASKS:
             raise ValueError(f"task={config.task} does not exist. The tasks are: {', '.join(_TASKS)}.")
         output_dir = _output_dir(config)

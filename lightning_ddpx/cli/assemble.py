@@ -16,6 +16,7 @@ from lightning_ddpx.cli.settings import bind, build
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.module import needs_total_steps
+from lightning_ddpx.trainer.profiler import StepProfiler
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 CHECKPOINT = Path("checkpoints", "last.ckpt")
@@ -55,6 +56,11 @@ def build_trainer(settings: dict[str, Any], training: bool = True) -> Trainer:
         trainer.strategy.validate_devices()
     elif getattr(trainer.strategy, "process_group_backend", None) == "nccl" and node["accelerator"] == "cpu":
         raise ValueError("strategy.process_group_backend=nccl needs CUDA devices. Use gloo on the CPU.")
+    elif training and trainer.world_size > 1:
+        encoder = settings["model"].get("encoder") or {}
+        for key, wanted in (("profile", settings["profile"]), ("model.encoder.sharded", encoder.get("sharded"))):
+            if wanted:
+                raise ValueError(f"{key}=true needs strategy=ddpx.")
     return trainer
 
 
@@ -128,8 +134,6 @@ def _callbacks(settings: dict[str, Any], training: bool) -> list[Callback]:
         return callbacks
     callbacks += [SeedEachBatch(settings["seed"]), StandAlone(settings), Curves(output_dir / CURVES)]
     if settings["profile"]:
-        from lightning_ddpx import StepProfiler
-
         callbacks.append(StepProfiler())
     if node["barebones"]:
         return callbacks

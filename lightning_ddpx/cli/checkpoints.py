@@ -1,5 +1,6 @@
 """The one checkpoint that a pre-training run keeps."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,8 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_ddpx.meds.atomic import partial_path, publish, writing
 from lightning_ddpx.meds.checkpoint import describe_run
+
+_WORK_PER_SAVE = 10  # an epoch's save waits until training has taken this many times as long as the last save
 
 
 class StandAlone(Callback):
@@ -22,7 +25,7 @@ class StandAlone(Callback):
 
 
 class LastCheckpoint(Checkpoint):
-    """Keep one checkpoint up to date: after each epoch, every `every_n_steps`, and at the step where training stops.
+    """Keep one checkpoint up to date: after epochs, every `every_n_steps`, and at the step where training stops.
 
     Lightning's `save_last` misses the final weights when a run stops between its saves.
     """
@@ -31,6 +34,7 @@ class LastCheckpoint(Checkpoint):
         self.path, self.every_n_steps = path, every_n_steps
         self._saved_step: int | None = None
         self._step_before = 0
+        self._rest_until = 0.0
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         self._step_before = trainer.global_step
@@ -44,16 +48,23 @@ class LastCheckpoint(Checkpoint):
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # A small cohort with a large vocabulary is trained on faster than its model is written.
+        due = time.monotonic() >= self._rest_until or trainer.global_step % self.every_n_steps == 0
+        if trainer.strategy.broadcast(due):
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._save(trainer)
+        self._save(trainer)  # the only hook of a run that has no step left to take
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.global_step == self._saved_step:
             return
-        self._saved_step = trainer.global_step
+        self._saved_step, start = trainer.global_step, time.monotonic()
         with writing(self.path):
             trainer.save_checkpoint(partial_path(self.path), weights_only=False)
             if trainer.is_global_zero:
                 publish(self.path)
+        self._rest_until = start + (time.monotonic() - start) * (1 + _WORK_PER_SAVE)

@@ -118,5 +118,5 @@ def _initial_encoder(checkpoint: dict[str, Any], settings: dict[str, Any], given
             f"The checkpoint's encoder is {checkpoint['meds']['encoder']['kind']}, and nothing is imported because a "
             f"file names it. Repeat the --config-dir and `model` overrides of its run. It has {changed}."
         )
-    node = {name: value for name, value in node.items() if name != "sharded"}
-    return build("model.encoder", node, vocabulary_size=len(saved_vocabulary(checkpoint)))
+    whole = {"sharded": False} if "sharded" in node else {}
+    return build("model.encoder", node, vocabulary_size=len(saved_vocabulary(checkpoint)), **whole)

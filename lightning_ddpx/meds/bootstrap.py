@@ -19,7 +19,7 @@ def resampled_scores(
     parts = []
     for size in [0, *np.diff([*range(0, resamples, step), resamples])]:
         draws = [np.bincount(rng.integers(len(ids), size=len(ids)), minlength=len(ids)) for _ in range(size)]
-        weights = np.array(draws or [np.ones(len(ids))], np.float64).T[subject_of_row]
+        weights = np.array(draws or [np.ones(len(ids), np.int64)], np.float64).T[subject_of_row]
         parts.append(np.mean([weighted_scores(truth, prediction, weights) for prediction in predictions], axis=0))
     return np.concatenate(parts)
 

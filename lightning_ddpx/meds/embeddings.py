@@ -27,7 +27,7 @@ def encode_windows(
     outputs = predict_in_order(trainer, _Encoders(encoders), loader)
     rows, order = outputs.pop("row").sort()
     if not torch.equal(rows, torch.arange(len(windows))):
-        raise ValueError(f"{trainer.strategy.strategy_name} returned {len(rows):,} of {len(windows):,} rows.")
+        raise ValueError(f"{type(trainer.strategy).__name__} returned {len(rows):,} of {len(windows):,} rows.")
     for name, output in outputs.items():
         if broken := int((~output.isfinite()).any(dim=1).sum()):
             raise ValueError(f"The {name} encoder gave NaN or infinity for {broken:,} of {len(rows):,} rows.")

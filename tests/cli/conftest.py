@@ -17,6 +17,8 @@ from lightning_ddpx.cli import main
 from lightning_ddpx.meds import write_synthetic_cohort
 from tests.meds.folders import private_cache  # noqa: F401
 
+OWN_CONFIGS = ["--config-dir", Path(__file__).parent / "own_configs"]
+
 
 @dataclass
 class Run:
@@ -36,11 +38,11 @@ class Run:
         return torch.load(self.checkpoint_path, weights_only=True)
 
 
-def command(cwd, *arguments):
+def command(cwd, *arguments, fails=False):
     """Everything that the real command prints."""
     line = [sys.executable, "-m", "lightning_ddpx", *map(str, arguments)]
     result = subprocess.run(line, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    assert result.returncode == 0, result.stdout
+    assert bool(result.returncode) == fails, result.stdout
     return result.stdout
 
 
@@ -65,9 +67,9 @@ def command_here(cwd, *arguments):
 
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
-    def start(*overrides):
+    def start(*overrides, **options):
         cwd, how = tmp_path_factory.mktemp("run"), command_here if "trainer.devices=1" in overrides else command
-        return Run(cwd / "out é", how(cwd, *overrides, "output_dir='out é'"))
+        return Run(cwd / "out é", how(cwd, *overrides, "output_dir='out é'", **options))
 
     return start
 
@@ -104,3 +106,15 @@ def exact(small_cohort):
 @pytest.fixture(scope="session")
 def one_rank(run, exact):
     return run(*exact, "trainer.devices=1", "strategy=ddp")
+
+
+@pytest.fixture(scope="session")
+def labelled(tmp_path_factory):
+    """A cohort with enough labels to probe."""
+    root = write_synthetic_cohort(tmp_path_factory.mktemp("labelled"), subjects=400, seed=3)
+    return root, root / "labels" / "outcome"
+
+
+@pytest.fixture(scope="session")
+def pretrained(run, labelled):
+    return run(f"data.root={labelled[0]}", "trainer.devices=1", "trainer.max_epochs=8", "model.encoder.width=32")

@@ -64,8 +64,10 @@ def test_one_rank_equals_a_plain_torch_loop(one_rank, small_cohort):
 
 def test_three_ranks_with_an_empty_one_equal_one_rank(run, exact, one_rank, small_cohort):
     files = {path: path.stat().st_mtime_ns for path in small_cohort.rglob("*")}
-    three = run(*exact, "trainer.devices=3", "data.num_workers=1", "model.micro_batch_size=5")
+    profile = ["profile=true", "trainer.log_every_n_steps=1"]
+    three = run(*exact, "trainer.devices=3", "data.num_workers=1", "model.micro_batch_size=5", *profile)
     assert_same_result(three, one_rank)
+    assert "profile/compute_ms" in (three.folder / "logs/version_0/metrics.csv").read_text()
     assert (three.summary["backend"], three.summary["world_size"]) == ("shm", 3)
     assert three.summary["before"] == pytest.approx(one_rank.summary["before"], abs=1e-6)
     assert files == {path: path.stat().st_mtime_ns for path in small_cohort.rglob("*")}
@@ -104,7 +106,7 @@ def test_a_sweep_runs_each_job_once_on_its_own_ranks(tmp_path, small_cohort):
 
 def test_the_mimic_demo_trains_alike_on_one_two_and_three_ranks(run):
     overrides = ["model.dropout=0", "trainer.precision=64-true", "data.batch_size=23", "trainer.max_epochs=2"]
-    root = real_folder("mimic_iv_demo_meds")
-    one, *others = (run(f"data.root='{root}'", *overrides, f"trainer.devices={n}") for n in (1, 2, 3))
+    overrides += [f"data.root='{real_folder('mimic_iv_demo_meds')}'", "model.encoder.width=32"]
+    one, *others = (run(*overrides, f"trainer.devices={n}") for n in (1, 2, 3))
     for other in others:
         assert_same_result(other, one, tolerance=1e-6)

@@ -71,6 +71,8 @@ def test_the_default_length_does_not_cut_max_steps_short():
         ("task=probe data.labels=x probe.held_out=nope", "probe.held_out='nope' is not valid"),
         ("checkpoint_every_n_steps=0", "checkpoint_every_n_steps"),
         ("profile=nope", "profile"),
+        ("profile=true strategy=ddp trainer.accelerator=cpu", "profile=true needs strategy=ddpx"),
+        ("model.encoder.sharded=true strategy=ddp trainer.accelerator=cpu", "sharded=true needs strategy=ddpx"),
         ("data/views=around_code", "data.views.code"),
         ("data/views=around_code data.views.code=NOTHING", "matches the start of no code"),
         ("data.cache_dir=/dev/null/cache", "cannot write the cache"),

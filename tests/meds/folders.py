@@ -1,6 +1,8 @@
 """Small MEDS folders, written from rows of (subject, hour or None, code, value)."""
 
+import contextlib
 import os
+import resource
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -35,6 +37,17 @@ def write_labels(folder, rows):
     values = pl.Series([value for _, _, value in rows], dtype=pl.Boolean)
     labels.select("subject_id", prediction_time="time", boolean_value=values).write_parquet(folder / "0.parquet")
     return folder
+
+
+@contextlib.contextmanager
+def disk_of(size):
+    """Writes past `size` bytes of a file fail half done, as on a full disk, here and in the processes started."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,36 @@
+"""A user's classes, beside their configs."""
+
+import os
+import signal
+
+from lightning.pytorch import Callback
+from torch import nn
+
+from lightning_ddpx import ContrastiveModule
+
+
+class CodeBag(nn.Module):
+    def __init__(self, vocabulary_size, width):
+        super().__init__()
+        self.width, self.bag = width, nn.EmbeddingBag(vocabulary_size, width, padding_idx=0)
+
+    def forward(self, events):
+        return self.bag(events.code)
+
+
+class TwoBags(ContrastiveModule):
+    def __init__(self, vocabulary_size, width, **options):
+        super().__init__(**options)
+        self.first, self.second = CodeBag(vocabulary_size, width), CodeBag(vocabulary_size, width)
+
+    def encode(self, batch):
+        return self.first(batch["a"]), self.second(batch["b"])
+
+
+class Kill(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_before_optimizer_step(self, trainer, *_):
+        if trainer.global_step == self.step:
+            os.kill(os.getpid(), signal.SIGKILL)

@@ -1,0 +1,59 @@
+"""Kills and full disks."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from lightning.pytorch import Trainer
+
+from tests.cli.conftest import OWN_CONFIGS, command, command_here
+from tests.cli.test_runs import assert_same_result
+from tests.meds.folders import disk_of
+
+
+@pytest.mark.parametrize("sharded", ["false", "true"])
+def test_a_run_killed_within_an_epoch_resumes_on_other_ranks(run, exact, one_rank, sharded):
+    layout = ["trainer.devices=2", f"model.encoder.sharded={sharded}", f"strategy.shard_optimizer={sharded}"]
+    kill = "trainer.callbacks={_target_:own_parts.Kill,step:5}"
+    killed = run(*OWN_CONFIGS, *exact, *layout, "checkpoint_every_n_steps=2", kill, fails=True)
+    assert killed.checkpoint["global_step"] == 4  # the first of three in the second epoch
+    assert not (killed.folder / "summary.json").exists()
+    assert_same_result(run(*exact, "trainer.devices=1", f"ckpt_path='{killed.checkpoint_path}'"), one_rank)
+
+
+def test_slow_saves_are_spaced_out_but_the_last_is_made(run, exact, monkeypatch):
+    settings = [*exact, "trainer.devices=1", "trainer.max_epochs=5", "model.scheduler.total_steps=15"]
+    whole, steps, save = run(*settings), [], Trainer.save_checkpoint
+
+    def counted_save(trainer, *args, **kwargs):
+        steps.append(trainer.global_step)
+        save(trainer, *args, **kwargs)
+
+    monkeypatch.setattr(Trainer, "save_checkpoint", counted_save)
+    # By this clock only saves take time.
+    monkeypatch.setattr("lightning_ddpx.cli.checkpoints.time", SimpleNamespace(monotonic=lambda: len(steps)))
+    part = run(*settings, "trainer.max_epochs=3")
+    assert steps == [3, 9]
+    assert_same_result(run(*settings, f"ckpt_path='{part.checkpoint_path}'"), whole)
+
+
+def test_a_full_disk_ends_all_ranks_and_spares_the_checkpoint(tmp_path, exact, one_rank):
+    folder = shutil.copytree(one_rank.folder, tmp_path / "run")
+    resume = ["trainer.max_epochs=3", "ckpt_path=run/checkpoints/last.ckpt", "output_dir=run", "strategy.backend=gloo"]
+    with disk_of(10**6):
+        output = command(tmp_path, *exact, *resume, fails=True)
+    assert f"cannot write {folder}/checkpoints/last.ckpt: File too large" in output
+    assert [path.name for path in (folder / "checkpoints").iterdir()] == ["last.ckpt"]
+    torch.testing.assert_close(
+        torch.load(folder / "checkpoints/last.ckpt", weights_only=True)["state_dict"], one_rank.checkpoint["state_dict"]
+    )
+
+
+def test_a_full_disk_spares_the_embeddings(tmp_path, exact, one_rank):
+    embed = ["task=embed", exact[0], "trainer.devices=1", f"ckpt_path='{one_rank.checkpoint_path}'", "output_dir=."]
+    command_here(tmp_path, *embed)
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with disk_of(50_000), pytest.raises(SystemExit, match=r"cannot write .*embeddings\.parquet"):
+        command_here(tmp_path, *embed)
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
