@@ -15,7 +15,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_ddpx.cli.embed import embed
-from lightning_ddpx.cli.overrides import check_keys, given_keys, unused_by_task
+from lightning_ddpx.cli.overrides import check_keys, given_keys, quote, quote_paths, unused_by_task
 from lightning_ddpx.cli.pretrain import pretrain
 from lightning_ddpx.cli.probe import probe
 from lightning_ddpx.cli.quiet import quieten
@@ -27,6 +27,7 @@ _TASKS = {"pretrain": pretrain, "embed": embed, "probe": probe}
 def main() -> None:
     """Run `lightning-ddpx` with the overrides in `sys.argv`."""
     quieten()
+    sys.argv[1:] = quote_paths(sys.argv[1:])
     hydra.main(config_path=str(config_dir()), config_name="config", version_base="1.3")(_run_job)()
 
 
@@ -88,5 +89,5 @@ def _arguments_to_repeat(output_dir: Path) -> list[str]:
     flags = [f"--config-{flag}={value}" for flag, value in found.items() if value is not None]
     overrides = HydraConfig.get().overrides
     search_path = [line for line in overrides.hydra if line.startswith("hydra.searchpath")]
-    quoted = str(output_dir).replace("'", r"\'").replace("${", r"\${")
-    return [*flags, *search_path, *overrides.task, f"output_dir='{quoted}'"]
+    quoted = quote(str(output_dir).replace("${", r"\${"))
+    return [*flags, *search_path, *overrides.task, f"output_dir={quoted}"]

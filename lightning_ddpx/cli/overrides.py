@@ -1,9 +1,13 @@
-"""See to it that nothing on the command line is ignored in silence."""
+"""See to it that nothing on the command line is misread, or ignored in silence."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
+from hydra.core.override_parser.types import Quote, QuotedString
+
 _KEYS = "task seed output_dir ckpt_path checkpoint_every_n_steps profile probe data model loss strategy trainer logger"
+_PATHS = ("data.root", "data.labels", "data.cache_dir", "ckpt_path", "output_dir")
 _ONLY_FOR_TRAINING = (
     *("checkpoint_every_n_steps", "profile", "loss", "logger", "data.views", "data/views", "data.seed"),
     *("model.optimizer", "model.scheduler", "model.dropout", "model.projection_width", "model.micro_batch_size"),
@@ -13,11 +17,32 @@ _ONLY_FOR_TRAINING = (
 _UNUSED = {"pretrain": ("probe", "data.labels"), "embed": ("probe", *_ONLY_FOR_TRAINING), "probe": _ONLY_FOR_TRAINING}
 
 
+def quote_paths(arguments: list[str]) -> list[str]:
+    """Hydra's grammar refuses accents and brackets outside quotes, and reads the folder `1.10` as the number 1.1."""
+    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(arguments))
+    quoted = []
+    for argument in arguments:
+        key, _, value = argument.partition("=")
+        if key.lstrip("+") in _PATHS and value not in ("", "null") and value[0] not in "'\"":
+            paths = re.split(r",(?![^{]*})", value) if sweep else [value]  # but not within an interpolation
+            argument = f"{key}={','.join(map(quote, paths))}"
+        quoted.append(argument)
+    return quoted
+
+
+def quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
 def given_keys(overrides: Iterable[str]) -> set[str]:
     return {line.lstrip("+~").split("=")[0] for line in overrides}
 
 
 def check_keys(settings: dict[str, Any], given: set[str]) -> None:
+    if "experiment" in settings:
+        raise ValueError(
+            "The experiment's file must begin with the line `# @package _global_`, with no byte-order mark before it."
+        )
     if unknown := sorted(settings.keys() - set(_KEYS.split())):
         raise ValueError(f"Nothing reads {', '.join(unknown)}. The keys are: {', '.join(sorted(_KEYS.split()))}.")
     if settings["task"] != "pretrain":  # pretrain hands these to the data module, which knows its own

@@ -1,12 +1,15 @@
 """Help, loggers, and a user's own config folder. test_runs.py has the sweep."""
 
+import shutil
+
 import polars as pl
 import pytest
 import torch
 
 from lightning_ddpx.cli import main
 from lightning_ddpx.cli.app import config_dir
-from tests.cli.conftest import OWN_CONFIGS
+from lightning_ddpx.cli.overrides import quote_paths
+from tests.cli.conftest import OWN_CONFIGS, command_here
 
 
 def test_help_shows_the_tasks_common_overrides_and_every_choice(monkeypatch, capsys):
@@ -19,6 +22,26 @@ def test_help_shows_the_tasks_common_overrides_and_every_choice(monkeypatch, cap
     assert not [
         word for word in ("task=pretrain", "task=embed", "task=probe", "devices", *choices) if word not in shown
     ]
+
+
+@pytest.mark.parametrize("name", ["données (2024), Zoë's [1]", "1.10", "2024_01", "true"])
+def test_paths_need_no_quotes(tmp_path, small_cohort, one_rank, name):
+    shutil.copytree(small_cohort, tmp_path / name / name)
+    shutil.copy(one_rank.checkpoint_path, tmp_path / name / f"{name}.ckpt")
+    paths = [f"data.root={name}", f"ckpt_path={name}.ckpt", f"data.cache_dir=../{name}", f"output_dir={name}0"]
+    command_here(tmp_path / name, "task=embed", "trainer.devices=1", *paths)
+    assert pl.read_parquet(tmp_path / name / f"{name}0/embeddings.parquet").height == 60
+
+
+def test_commas_still_sweep_over_paths():
+    arguments = ["-m", "data.root=é,b", "ckpt_path=${oc.env:RUN,a}/x", "data.labels=null", "output_dir='a,b'"]
+    assert quote_paths(arguments) == ["-m", "data.root='é','b'", "ckpt_path='${oc.env:RUN,a}/x'", *arguments[3:]]
+
+
+def test_an_experiment_without_its_header_is_refused(refusal, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/mine.yaml").write_text("seed: 1")
+    assert "must begin with the line" in refusal("--config-dir", tmp_path, "experiment=mine")
 
 
 def test_tensorboard_gets_the_curves(run, exact):
