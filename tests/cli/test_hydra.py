@@ -30,7 +30,7 @@ def test_paths_need_no_quotes(tmp_path, small_cohort, one_rank, name):
     shutil.copy(one_rank.checkpoint_path, tmp_path / name / f"{name}.ckpt")
     paths = [f"data.root={name}", f"ckpt_path={name}.ckpt", f"data.cache_dir=../{name}", f"output_dir={name}0"]
     command_here(tmp_path / name, "task=embed", "trainer.devices=1", *paths)
-    assert pl.read_parquet(tmp_path / name / f"{name}0/embeddings.parquet").height == 60
+    assert pl.read_parquet(tmp_path / name / f"{name}0/embeddings.parquet", glob=False).height == 60
 
 
 def test_commas_still_sweep_over_paths():
