@@ -7,6 +7,7 @@ import torch.distributed as dist
 from harness import describe_machine, median_seconds, on_ranks, print_header, print_row
 
 from lightning_ddpx.comm.groups import connect
+from lightning_ddpx.comm.transport import LentBuffer
 
 CPU = torch.device("cpu")
 
@@ -21,10 +22,12 @@ def measure(mib: int) -> dict[str, float]:
     torch.testing.assert_close(bucket.tensor, values / dist.get_world_size())
 
     values.zero_()  # repeated sums would overflow
+    lent = LentBuffer(len(values), values.dtype, CPU)
+    lent.tensor = values
     contenders = {
         "gloo": lambda: dist.all_reduce(values),  # only sums, while ours also divides
         "bucket": lambda: transport.start_average([bucket], background=False)(),
-        "copied": lambda: transport.reduce(values, "sum"),
+        "ordinary": lambda: transport.start_average([lent], background=False)(),
         "floor": lambda: bucket.tensor.sum(),  # each rank must read as many bytes as one tensor has
     }
     return median_seconds(contenders, rounds=15, repeats=max(3, 100 // mib))

@@ -1,4 +1,4 @@
-"""Whole training steps inside Trainer.fit, beside stock ddp: python benchmarks/training.py [wide deep transformer]
+"""Whole training steps inside Trainer.fit, beside stock ddp: python benchmarks/training.py [wide deep ...]
 
 Two ranks of one thread: on two GPUs with NCCL if there are any, and otherwise on the CPU.
 """
@@ -28,6 +28,10 @@ def deep() -> nn.Module:
     return nn.Sequential(*(part for _ in range(50) for part in (nn.Linear(64, 64), nn.LayerNorm(64))))
 
 
+def tiny() -> nn.Module:
+    return nn.Linear(4, 4)
+
+
 def transformer() -> nn.Module:
     return nn.Sequential(*(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(4)))
 
@@ -37,6 +41,7 @@ WORKLOADS = {
     "wide": (wide, (32, 2048), 8),
     "deep": (deep, (32, 64), 60),
     "transformer": (transformer, (16, 64, 256), 5),
+    "tiny": (tiny, (1, 4), 500),  # its distance from the floor is what a step's messages and bookkeeping cost
 }
 
 
@@ -75,7 +80,7 @@ def compare(workload: str, rounds: int) -> dict[str, float]:
     for name, contender in contenders.items():
         peak, state = map(statistics.mean, zip(*run(peak_mib, contender), strict=True))
         print_row(
-            name, f"{seconds[name] * 1e3:.1f} ms", f"{best / seconds[name]:.2f}x", f"{peak:.0f} MiB", f"{state:.1f} MiB"
+            name, f"{seconds[name] * 1e3:.3g} ms", f"{best / seconds[name]:.2f}x", f"{peak:.0f} MiB", f"{state:.1f} MiB"
         )
     return {name: best / value for name, value in seconds.items()}
 
@@ -104,4 +109,4 @@ if __name__ == "__main__":
     print(torch.cuda.get_device_name() if BACKEND == "nccl" else describe_machine())
     speeds = {workload: compare(workload, options.rounds) for workload in options.workloads or WORKLOADS}
     if options.chart:
-        chart(speeds)
+        chart({workload: row for workload, row in speeds.items() if workload != "tiny"})

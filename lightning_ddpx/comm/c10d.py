@@ -2,9 +2,11 @@
 
 import ctypes
 import math
+import os
 import time
 from collections.abc import Sequence
 from datetime import timedelta
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
-from lightning_ddpx.comm.mesh import POLL_SECONDS, Watcher
+from lightning_ddpx.comm.mesh import POLL_SECONDS, Watcher, has_cores_for
 from lightning_ddpx.comm.transport import FlatBuffer, Op, Wait, as_bytes, as_real
 
 _POLL = timedelta(seconds=POLL_SECONDS)
+# A rank that sleeps while gloo's threads fight for its core loses a whole scheduler tick, of up to 4 ms.
+_SPIN_SECONDS = 4e-3
 
 
 class TorchTransport:
@@ -27,6 +31,7 @@ class TorchTransport:
         self._group = group
         self._watcher = watcher
         self._unfinished = 0
+        self._may_spin = has_cores_for(self.size)
 
     @classmethod
     def private_gloo(
@@ -124,6 +129,8 @@ class TorchTransport:
     def _poll(self, work: Any) -> None:
         """Wait in short turns, so that signals are handled and the watcher gets its say."""
         start = time.perf_counter()
+        while self._may_spin and not work.is_completed() and time.perf_counter() - start < _SPIN_SECONDS:
+            os.sched_yield()
         while True:
             ended = work.is_completed()
             try:
@@ -155,5 +162,7 @@ class GlooLink:
         return [start + tail for start, tail in zip(messages, tails, strict=True)]
 
     def _gather(self, data: bytes, sizes: list[int]) -> list[bytes]:
-        mine = torch.frombuffer(bytearray(data + b"."), dtype=torch.uint8)[:-1]  # frombuffer refuses empty input
-        return [part.numpy().tobytes() for part in self._transport.gather(mine, sizes).split(sizes)]
+        """As an all-to-all, which takes one hop where gloo's all-gather goes round a ring."""
+        copies = torch.frombuffer(bytearray(data * len(sizes) + b"."), dtype=torch.uint8)[:-1]  # refuses empty input
+        everyones = self._transport.all_to_all(copies, [[size] * len(sizes) for size in sizes]).numpy().tobytes()
+        return [everyones[start:stop] for start, stop in pairwise([0, *accumulate(sizes)])]

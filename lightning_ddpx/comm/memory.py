@@ -57,34 +57,16 @@ class SharedBuffer(FlatBuffer):
         """Average this rank's share and write it to every rank, which keeps replicas identical bit for bit."""
         if self.owners not in self._pieces:
             self._pieces[self.owners] = list(self._cut(rank))
-        pieces, scale = self._pieces[self.owners], 1 / len(self.peers)
-        if self.dtype.itemsize < 4:  # a sum in half precision would round at each term, and could overflow
-            for mine, others, receivers in pieces:
-                mine.copy_(torch.stack([mine, *others]).sum(0, dtype=torch.float32).mul_(scale))
-                for receiver in receivers:
-                    receiver.copy_(mine)
-            return
         with np.errstate(all="ignore"):
-            for mine, others, receivers in pieces:
-                for other in others:
-                    np.add(mine, other, mine)
-                np.multiply(mine, scale, mine)
-                for receiver in receivers:
-                    receiver[:] = mine
+            for piece in self._pieces[self.owners]:
+                average_into(*piece)
 
     def _cut(self, rank: int) -> Iterator[_Piece]:
-        size, line = len(self.peers), 64 // self.dtype.itemsize
-        for start, stop, owner in self.owners or [(0, self.numel, None)]:
-            if owner is None:
-                share = -(-(stop - start) // (size * line)) * line  # whole cache lines, so no two ranks write to one
-                start, stop = min(start + rank * share, stop), min(start + (rank + 1) * share, stop)
-            elif owner != rank:
-                continue
+        size = len(self.peers)
+        for start, stop, for_all in shares_of(self, rank, size):
             shares = [self.peers[(rank + step) % size][start:stop] for step in range(size)]
-            for parts in zip(*(part.split(PIECE_BYTES // self.dtype.itemsize) for part in shares), strict=True):
-                # NumPy's calls cost less than torch's, which counts on pieces this small. It has no bfloat16.
-                mine, *others = [part.numpy() for part in parts] if self.dtype.itemsize >= 4 else parts
-                yield mine, others, others if owner is None else ()
+            for mine, *others in zip(*(pieces_of(share, PIECE_BYTES) for share in shares), strict=True):
+                yield mine, others, others if for_all else ()
 
     @property
     def _nbytes(self) -> int:
@@ -107,3 +89,32 @@ def average(mesh: Mesh, buffers: Sequence[SharedBuffer]) -> None:
     for buffer in buffers:
         buffer.average_share(mesh.rank)
     mesh.share()
+
+
+def shares_of(buffer: FlatBuffer, rank: int, size: int) -> Iterator[tuple[int, int, bool]]:
+    """The spans that `rank` averages, and whether the other ranks get their means."""
+    line = 64 // buffer.dtype.itemsize
+    for start, stop, owner in buffer.owners or [(0, buffer.numel, None)]:
+        if owner is None:
+            share = -(-(stop - start) // (size * line)) * line  # whole cache lines, so no two ranks write to one
+            yield min(start + rank * share, stop), min(start + (rank + 1) * share, stop), True
+        elif owner == rank:
+            yield start, stop, False
+
+
+def pieces_of(flat: Tensor, nbytes: int) -> list[Any]:
+    """NumPy's calls cost less than torch's, which counts on pieces this small. But it has no bfloat16."""
+    whole, step = flat.numpy() if flat.dtype.itemsize >= 4 else flat, nbytes // flat.dtype.itemsize
+    return [whole[start : start + step] for start in range(0, len(flat), step)]
+
+
+def average_into(mine: Any, others: Sequence[Any], receivers: Sequence[Any]) -> None:
+    scale = 1 / (1 + len(others))
+    if isinstance(mine, Tensor):  # a sum in half precision would round at each term, and could overflow
+        mine.copy_(torch.stack([mine, *others]).sum(0, dtype=torch.float32).mul_(scale))
+    else:
+        for other in others:
+            np.add(mine, other, mine)
+        np.multiply(mine, scale, mine)
+    for receiver in receivers:
+        receiver[:] = mine

@@ -23,6 +23,11 @@ SPIN_SECONDS = 300e-6
 _HELLO = struct.Struct("16sII")  # secret, rank, lane
 
 
+def has_cores_for(ranks: int) -> bool:
+    """Only then may a wait begin by spinning."""
+    return hasattr(os, "sched_getaffinity") and ranks <= len(os.sched_getaffinity(0))
+
+
 class Watcher(Protocol):
     """Decides what a long wait or a lost peer means."""
 
@@ -40,7 +45,7 @@ class Mesh:
         self.rank = rank
         self.size = len(peers) + 1
         self.watcher = watcher
-        self.may_spin = self.size <= len(os.sched_getaffinity(0))
+        self.may_spin = has_cores_for(self.size)
         self._peers = dict(sorted(peers.items()))
         for peer in peers.values():
             peer.setblocking(True)

@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from itertools import accumulate
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
 
 from lightning_ddpx.comm.memory import SharedBuffer, average
 from lightning_ddpx.comm.mesh import POLL_SECONDS, Door, Mesh, Watcher, knock
+from lightning_ddpx.comm.relay import Relay
 from lightning_ddpx.comm.transport import FlatBuffer, Op, Wait, as_bytes
 
 T = TypeVar("T")
@@ -140,7 +141,7 @@ class ShmTransport:
         return SharedBuffer(numel, dtype)
 
     def start_average(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
-        return self._lane.start(cast(Sequence[SharedBuffer], buffers), background)
+        return self._lane.start(buffers, background)
 
     def close(self) -> None:
         self.mesh.close()
@@ -175,10 +176,11 @@ class _BucketLane:
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._watcher, self._may_spin = mesh.watcher, mesh.may_spin
-        self._jobs: queue.SimpleQueue[tuple[Sequence[SharedBuffer], Future] | None] = queue.SimpleQueue()
+        self._jobs: queue.SimpleQueue[tuple[Sequence[FlatBuffer], Future] | None] = queue.SimpleQueue()
+        self._relay: Relay | None = None
         self._last: Future | None = None
 
-    def start(self, buffers: Sequence[SharedBuffer], background: bool) -> Wait:
+    def start(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
         if not background:
             if self._last is not None:
                 self._wait(self._last)
@@ -200,10 +202,14 @@ class _BucketLane:
     def lost(self, rank: int | None) -> NoReturn:
         raise _PeerLost(rank)
 
-    def _average(self, buffers: Sequence[SharedBuffer], watcher: Watcher, may_spin: bool) -> None:
+    def _average(self, buffers: Sequence[FlatBuffer], watcher: Watcher, may_spin: bool) -> None:
         self._mesh.watcher, self._mesh.may_spin = watcher, may_spin
-        for start in range(0, len(buffers), _BUCKETS_PER_ROUND):
-            average(self._mesh, buffers[start : start + _BUCKETS_PER_ROUND])
+        shared = [buffer for buffer in buffers if isinstance(buffer, SharedBuffer)]
+        for start in range(0, len(shared), _BUCKETS_PER_ROUND):
+            average(self._mesh, shared[start : start + _BUCKETS_PER_ROUND])
+        if private := [buffer for buffer in buffers if not isinstance(buffer, SharedBuffer)]:
+            self._relay = self._relay or Relay(self._mesh)
+            self._relay.average(private)
 
     def _work(self) -> None:
         while (job := self._jobs.get()) is not None:

@@ -24,6 +24,13 @@ class FlatBuffer:
         self.tensor = torch.zeros(self.numel, dtype=self.dtype, device=self.device)
 
 
+class LentBuffer(FlatBuffer):
+    """Has no memory of its own: `tensor` is set for the length of one average. Every transport takes it."""
+
+    def renew(self) -> None:
+        self.tensor = torch.empty(0, dtype=self.dtype, device=self.device)
+
+
 class Transport(Protocol):
     """Tensors are contiguous, and on one device per call."""
 

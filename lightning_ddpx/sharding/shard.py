@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -138,7 +139,7 @@ class Shard:
         local, rows = self._send(team, local, counts), self._send(team, rows, counts)
         if self.sparse:
             return torch.sparse_coo_tensor(local[None], rows, self.weight.shape, check_invariants=False)
-        gradient, sizes = torch.zeros_like(self.weight), _transposed(counts)[self.rank]
+        gradient, sizes = _zeros_like(self.weight), _transposed(counts)[self.rank]
         for places, values in zip(local.split(sizes), rows.split(sizes), strict=True):  # in a fixed order on a GPU too
             gradient.index_add_(0, places, values)
         return gradient
@@ -164,6 +165,13 @@ class Shard:
     def _serve_gradient(self, team: Team, requests: Requests) -> None:
         if (gradient := self._gradient(team, requests, self._no_ids(), self.weight[:0])) is not None:
             self.weight.backward(gradient)  # rather than adding to `grad`, so that the parameter's hooks run
+
+
+def _zeros_like(weight: Tensor) -> Tensor:
+    """NumPy asks for huge pages, so a fresh gradient costs a page fault for every 2 MiB and not every 4 KiB."""
+    if not weight.is_cpu or not weight.numel():
+        return torch.zeros_like(weight)
+    return torch.from_numpy(np.empty(weight.nbytes, np.uint8)).view(weight.dtype).view(weight.shape).zero_()
 
 
 def _parse(call: str, facts: list[Any]) -> Requests:

@@ -7,7 +7,15 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lightning_ddpx.comm.transport import Transport
+from lightning_ddpx.comm.transport import FlatBuffer, LentBuffer, Transport
+
+# Copying a large gradient and freeing it at once costs a pass over memory, and leaves holes in glibc's heap that the
+# next gradient does not fit, so every step would fault in fresh pages. A GPU's allocator has no such trouble.
+LONE_BYTES = 4 * 2**20
+
+
+def travels_alone(parameter: Tensor) -> bool:
+    return parameter.is_cpu and parameter.nbytes >= LONE_BYTES
 
 
 class Bucket:
@@ -25,9 +33,9 @@ class Bucket:
         self.absent: list[int] = []  # the indices that had no dense gradient when it was last packed
         self._spans: tuple[tuple[int, int, int | None], ...] | None = None
         self._owners_known = 0
+        self.views: list[Tensor] = []
         first = parameters[0]
-        self.buffer = transport.buffer(sum(parameter.numel() for parameter in parameters), first.dtype, first.device)
-        self._cut_views()
+        self._allocate(sum(parameter.numel() for parameter in parameters), first.dtype, first.device)
 
     def adopt(self, slot: int) -> None:
         """Move one gradient in now, which frees it while it is still in the cache."""
@@ -80,19 +88,20 @@ class Bucket:
             if parameter.grad is view:
                 parameter.grad = view.clone()
 
+    def _allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.buffer: FlatBuffer = self.transport.buffer(numel, dtype, device)
+        self._cut_views()
+
     def _cut_views(self) -> None:
-        self.views: list[Tensor] = []
-        offset = 0
+        self.views, offset = [], 0
         for parameter in self.parameters:
-            # Autograd and fused optimizers expect a gradient to be laid out like its parameter.
-            strides = torch.empty_like(parameter, device="meta").stride()
-            self.views.append(self.buffer.tensor.as_strided(parameter.shape, strides, offset))
+            self.views.append(self.buffer.tensor.as_strided(parameter.shape, _strides(parameter), offset))
             offset += parameter.numel()
-        self._own_references, self._own_aliases = self._references([0]), self._aliases()
+        self._own_references, self._own_aliases = self._references([0]), _aliases(self.buffer.tensor)
 
     def _reclaim(self, slots: Sequence[int]) -> bool:
         """Move to new memory if writing to these slots could change a tensor that someone else holds."""
-        if self._references(slots) <= self._own_references and self._aliases() <= self._own_aliases:
+        if self._references(slots) <= self._own_references and _aliases(self.buffer.tensor) <= self._own_aliases:
             return False
         self.buffer.renew()
         self._cut_views()
@@ -101,6 +110,41 @@ class Bucket:
     def _references(self, slots: Sequence[int]) -> int:
         return max(sys.getrefcount(self.views[slot]) + self.views[slot]._use_count() for slot in slots)  # type: ignore[attr-defined]
 
-    def _aliases(self) -> int:
-        """Tensors on the buffer's storage, such as the result of `grad.detach()` or `grad.flatten()`."""
-        return torch._C._storage_Use_Count(self.buffer.tensor.untyped_storage()._cdata)
+
+class LoneBucket(Bucket):
+    """One large gradient, which is averaged where it lies."""
+
+    @torch.no_grad()
+    def pack(self) -> None:
+        (parameter,) = self.parameters
+        self.release()
+        if (gradient := parameter.grad) is None or gradient.is_sparse:
+            gradient, self.absent = torch.zeros_like(parameter), self.indices
+        else:
+            # Autograd may give two parameters views of one tensor, which must not be averaged twice.
+            is_own = _aliases(gradient) <= _aliases(gradient.new_empty(1)) and not gradient.requires_grad
+            if not is_own or gradient.is_conj() or gradient.stride() != self._strides:
+                gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
+            self.absent = []
+        self.views, self.buffer.tensor = [gradient], gradient.as_strided((gradient.numel(),), (1,))
+
+    def give_gradients(self, except_for: Container[int]) -> None:
+        super().give_gradients(except_for)
+        self.release()
+
+    def release(self) -> None:
+        self.views = []
+        self.buffer.renew()
+
+    def _allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.buffer, self._strides = LentBuffer(numel, dtype, device), _strides(self.parameters[0])
+
+
+def _strides(parameter: Tensor) -> tuple[int, ...]:
+    """Autograd and fused optimizers expect a gradient to be laid out like its parameter."""
+    return torch.empty_like(parameter, device="meta").stride()
+
+
+def _aliases(tensor: Tensor) -> int:
+    """Counts the tensors on this one's storage, such as the result of `grad.detach()` or `grad.flatten()`."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

@@ -1,6 +1,7 @@
 """The state of one gradient sync: which gradients have arrived, which buckets have left, and what remains."""
 
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.comm.transport import Wait
-from lightning_ddpx.sync.bucket import Bucket
+from lightning_ddpx.sync.bucket import Bucket, LoneBucket, travels_alone
 from lightning_ddpx.sync.comm_hook import CommHook
+from lightning_ddpx.sync.heap import keep_freed_memory
 from lightning_ddpx.sync.plan import plan_buckets
 from lightning_ddpx.sync.stragglers import average_straggler
 
@@ -52,13 +54,16 @@ class Engine:
         self._fitted = False
         self._lock = threading.RLock()  # autograd runs a thread for each device
         self._plan(plan)
+        # Twice the gradients, since the heap has holes. It ends with the engine, should that never be closed.
+        lone_bytes = sum(parameter.nbytes for parameter in parameters if travels_alone(parameter))
+        self._free_heap = weakref.finalize(self, keep_freed_memory(2 * lone_bytes))
         # Only the newest engine of a team sends buckets early: two could interleave differently on each rank.
         team.overlap = self
 
     def accumulate(self, index: int) -> None:
         """A gradient has grown, and will be averaged in some later sync."""
         self._fresh.add(index)
-        if (place := self._large.get(index)) and place[0] >= self.launched:
+        if index in self._large and (place := self._large[index])[0] >= self.launched:
             with self.team.meter.syncing(f"pack bucket {place[0]}", blocks=False):
                 self.buckets[place[0]].adopt(place[1])
 
@@ -141,6 +146,7 @@ class Engine:
         for bucket in self.buckets:
             bucket.release()
         self.buckets, self.launched, self._waits = [], 0, []
+        self._free_heap()
         if self.team.overlap is self:
             self.team.overlap = None
 
@@ -188,7 +194,7 @@ class Engine:
 
     def _plan(self, order: Sequence[int]) -> None:
         tensors = [self.parameters[index] for index in order]
-        kinds = [(tensor.dtype, tensor.device) for tensor in tensors]
+        kinds = [id(tensor) if travels_alone(tensor) else (tensor.dtype, tensor.device) for tensor in tensors]
         groups = plan_buckets([tensor.nbytes for tensor in tensors], kinds, self._capacity)
         old = {frozenset(bucket.indices): bucket for bucket in self.buckets}
         members = [[order[position] for position in group] for group in groups]
@@ -197,8 +203,9 @@ class Engine:
         for indices, bucket in zip(members, kept, strict=True):
             if bucket is None:
                 parameters = [self.parameters[index] for index in indices]
-                bucket = Bucket(indices, parameters, self.team.transport(parameters[0].device))
-                if self._fitted:
+                kind = LoneBucket if travels_alone(parameters[0]) else Bucket
+                bucket = kind(indices, parameters, self.team.transport(parameters[0].device))
+                if self._fitted and kind is Bucket:
                     bucket.pack()
             self.buckets.append(bucket)
         self._homes = {index: position for position, bucket in enumerate(self.buckets) for index in bucket.indices}
@@ -206,5 +213,5 @@ class Engine:
             index: (position, slot)
             for position, bucket in enumerate(self.buckets)
             for slot, index in enumerate(bucket.indices)
-            if self.parameters[index].numel() >= _ADOPT_NUMEL
+            if self.parameters[index].numel() >= _ADOPT_NUMEL and type(bucket) is Bucket
         }

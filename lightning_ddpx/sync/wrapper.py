@@ -120,7 +120,7 @@ class DistributedDataParallel(nn.Module):
 
     def extra_repr(self) -> str:
         buckets = [] if self._engine is None else self._engine.buckets
-        size_mb = sum(bucket.buffer.tensor.nbytes for bucket in buckets) / 2**20
+        size_mb = sum(bucket.buffer.numel * bucket.buffer.dtype.itemsize for bucket in buckets) / 2**20
         why = self._team and self.backend == "gloo" and self._team.why_no_shm
         return (
             f"ranks={1 if self._team is None else self._team.size}, backend={self.backend}, "
@@ -164,7 +164,7 @@ class DistributedDataParallel(nn.Module):
     def _gradient_arrived(self, index: int) -> None:
         assert self._engine is not None
         if self._syncing:
-            self._synchronizer.add_gradient(self._engine.parameters[index])
+            self._engine.arrive(index)
         else:
             self._engine.accumulate(index)
 
@@ -191,7 +191,9 @@ class DistributedDataParallel(nn.Module):
             self._synchronizer._disconnect()
             return
         engine.sees_all, engine.comm_hook, engine.backward_started = True, self._comm_hook, self._backward_started
-        self._engine, self._hooks = engine, BackwardHooks(named.values(), self._gradient_arrived, self._backward_ended)
+        overlapped = self._synchronizer.strategy is GradSyncStrategy.OVERLAPPED
+        on_gradient = self._gradient_arrived if overlapped else engine.accumulate  # a call less for each parameter
+        self._engine, self._hooks = engine, BackwardHooks(named.values(), on_gradient, self._backward_ended)
         self._hooks.weigh(self._weight)
 
     def _detach(self) -> None:

@@ -1,8 +1,6 @@
 """Encodes a batch in chunks, with the whole batch's gradient at the activation memory of one chunk."""
 
 import contextlib
-import ctypes
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sync.batchnorm import keeping_statistics
+from lightning_ddpx.sync.heap import return_freed_memory
 
 Views = tuple[Tensor, Tensor]
 _CALL = "counting micro-batches"
-_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: Sequence[Any]) -> Views:
@@ -28,8 +26,8 @@ def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: 
 
     def run(chunk: Any, is_padding: bool = False) -> Views:
         def forward(_: Tensor) -> Views:
-            if on_device.is_cpu:
-                _return_freed_memory()
+            if on_device.is_cpu:  # each chunk's graph nodes lie between its freed activations, so the heap would grow
+                return_freed_memory()
             with _as_filler(team, is_padding), keeping_statistics(module) if is_padding else contextlib.nullcontext():
                 return encode(chunk)
 
@@ -45,12 +43,6 @@ def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: 
     parts += [run(chunk) for chunk in chunks[1:]]
     parts += [(a[:0], b[:0]) for a, b in (run(chunks[-1], True) for _ in range(count - len(chunks)))]
     return torch.cat([a for a, _ in parts]), torch.cat([b for _, b in parts])
-
-
-def _return_freed_memory() -> None:
-    """Each chunk's small graph nodes lie between its freed activations, so glibc's heap would grow with every chunk."""
-    if _MALLOC_TRIM is not None:
-        _MALLOC_TRIM(0)
 
 
 def _contexts(module: nn.Module) -> tuple[Any, Any]:

@@ -11,20 +11,23 @@ import torch
 from lightning_ddpx import all_gather_with_grad
 from lightning_ddpx.comm.groups import connect, disconnect
 from lightning_ddpx.comm.mesh import Door, knock
+from lightning_ddpx.comm.transport import LentBuffer
 from tests.oracles import randn
 from tests.ranks import Ranks, rank
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 CPU = torch.device("cpu")
-SIZES = [1, 15, 16, 17, 65_536, 200_003]
+SIZES = [1, 15, 16, 17, 65_536, 200_003, 700_001]
 
 
-def average_buffers(dtype, background):
+def average_buffers(dtype, background, lent=False):
     transport = connect(backend="shm").transport(CPU)
-    buffers = [transport.buffer(size, dtype, CPU) for size in SIZES]
+    buffers = [(LentBuffer if lent else transport.buffer)(size, dtype, CPU) for size in SIZES]
     for turn in range(3):
         for buffer in buffers:
-            if turn == rank() + 1:
+            if lent:
+                buffer.tensor = torch.empty(buffer.numel, dtype=dtype)
+            elif turn == rank() + 1:
                 buffer.renew()
             buffer.tensor.copy_(randn(buffer.numel, seed=rank() + turn) * 1e4)
         transport.start_average(buffers, background)()
@@ -36,8 +39,9 @@ def average_buffers(dtype, background):
     ("dtype", "background"),
     [(torch.float64, False), (torch.float32, True), (torch.float16, True), (torch.bfloat16, False)],
 )
-def test_the_average_is_right_and_the_same_bits_everywhere(ranks, size, dtype, background):
-    first, *others = ranks(size).run(average_buffers, dtype, background)
+@pytest.mark.parametrize("lent", [False, True])
+def test_the_average_is_right_and_the_same_bits_everywhere(ranks, size, dtype, background, lent):
+    first, *others = ranks(size).run(average_buffers, dtype, background, lent)
     for position, numel in enumerate(SIZES):
         terms = torch.stack([(randn(numel, seed=number + 2) * 1e4).to(dtype).double() for number in range(size)])
         torch.testing.assert_close(first[position].double(), terms.mean(0), rtol=0, atol=4e4 * torch.finfo(dtype).eps)

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -105,11 +106,16 @@ def train_on_ranks(seed):
         return train(model, steps, backward)
 
 
+def train_with_lone_gradients(seed):
+    with mock.patch("lightning_ddpx.sync.bucket.LONE_BYTES", [2**22, 2**22, 2**10, 100][seed % 4]):
+        return train_on_ranks(seed)
+
+
 def head(call, features, route):
     return (features.sin().sum() + 1) * (call(torch.ones(1, 4), route) * 1).sum() / 4
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(160))
 def test_any_graph_gives_the_gradients_of_one_process(ranks, float64, seed):
     size, gathers, steps, _ = draw_job(seed)
     torch.manual_seed(0)
@@ -120,7 +126,7 @@ def test_any_graph_gives_the_gradients_of_one_process(ranks, float64, seed):
         features = [torch.cat(features)] * size if gathers else features
         (sum(head(model, one, batch[2]) for one, batch in zip(features, batches, strict=True)) / size).backward()
 
-    first, *others = ranks(size).run(train_on_ranks, seed)
+    first, *others = ranks(size).run(train_with_lone_gradients, seed)
     torch.testing.assert_close(first, train(model, steps, backward), atol=1e-10, rtol=1e-10)
     for other in others:
         assert_same(other, first, tolerance=0)

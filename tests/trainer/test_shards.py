@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from unittest import mock
 
 import lightning as L
 import pytest
@@ -85,6 +86,18 @@ def with_optimizer(optimizer, **more):
 def test_training_equals_one_unsharded_process(ranks, options, strategy, layout, more):
     want = fit(1, None, None, **more)
     assert_same(ranks(3).run(fit, 3, strategy | options, layout, **more), [want] * 3, 1e-9)
+
+
+def fit_with_lone_gradients(*args, **more):
+    with mock.patch("lightning_ddpx.sync.bucket.LONE_BYTES", 2**14):
+        return fit(*args, **more)
+
+
+@pytest.mark.parametrize("more", [{}, {"accumulate_grad_batches": 3}, {"gradient_clip_val": 0.2}])
+def test_large_gradients_reach_their_owners(ranks, options, more):
+    more = more | {"make": with_optimizer(plain_sgd)}
+    want = fit(1, None, None, **more)
+    assert_same(ranks(3).run(fit_with_lone_gradients, 3, SHARDED | options, None, **more), [want] * 3, 1e-9)
 
 
 SKIPPED = {(1, 1), (2, 0), (2, 2), (3, 2)}
