@@ -42,8 +42,12 @@ class Classifier(pl.LightningModule):
 def main(checkpoint, root, labels):
     pl.seed_everything(0)
     encoder, vocabulary = load_encoder(checkpoint)
-    train, tuning = (LabelWindows(root, vocabulary, labels, splits=[name]) for name in ("train", "tuning"))
-    model = Classifier(encoder.float(), *(windows.table["boolean_value"].to_torch() for windows in (train, tuning)))
+    encoder.float().train()
+    max_events = torch.load(checkpoint, map_location="cpu", weights_only=True)["meds"]["max_events"]
+    train, tuning = (
+        LabelWindows(root, vocabulary, labels, splits=[name], max_events=max_events) for name in ("train", "tuning")
+    )
+    model = Classifier(encoder, *(windows.table["boolean_value"].to_torch() for windows in (train, tuning)))
     trainer = pl.Trainer(strategy="ddpx", accelerator="cpu", devices=2, max_epochs=3, num_sanity_val_steps=0)
     trainer.fit(
         model,

@@ -17,7 +17,7 @@ from lightning_ddpx.meds.reader import find_shards, find_splits_file
 from lightning_ddpx.meds.subjects import SPLITS
 from lightning_ddpx.meds.vocabulary import Vocabulary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 """Raise it whenever `prepare` would write anything else for the same files."""
 
 
@@ -28,12 +28,15 @@ class EventStore:
         time, code, value: One entry an event. `code` indexes `codes`, and `value` is NaN where there is none.
         subject_ids, offsets: Subject `i` has the events from `offsets[i]` to `offsets[i + 1]`.
         counts: [split, code] events, with a last row for the subjects in no split.
+        clocks: Each kind of time in the shards (see `reader.clock_of`), and a shard that has it.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         facts = json.loads((folder / "facts.json").read_text())
         self.codes, self.split_source, self.notes = facts["codes"], facts["split_source"], facts["notes"]
+        self.clocks: dict[str, str] = facts["clocks"]
+        self.has_values: bool = facts["has_values"]
         with np.load(folder / "index.npz") as index:
             self.subject_ids, self.offsets, self.counts = index["ids"], index["offsets"], index["counts"]
             self._split, self._mean, self._std = index["split"], index["mean"], index["std"]
@@ -50,6 +53,15 @@ class EventStore:
         if split not in SPLITS:
             raise ValueError(f"split must be one of {', '.join(SPLITS)}, but is {split!r}.")
         return np.flatnonzero(self._split == SPLITS.index(split))
+
+    def has_events(self) -> np.ndarray:
+        """For each subject. False for one that only the splits file lists."""
+        return np.diff(self.offsets) > 0
+
+    def train_digest(self) -> str:
+        """It tells whether two train splits are the same, and does not hold their ids."""
+        ids = self.subject_ids[(self._split == SPLITS.index("train")) & self.has_events()]
+        return hashlib.sha256(ids.astype("<i8").tobytes()).hexdigest()
 
     def fit_vocabulary(self) -> Vocabulary:
         """The codes of the train split, with the statistics of its values."""
@@ -96,7 +108,7 @@ def _rebuild(root: Path, shards: list[Path], folder: Path) -> EventStore:
         prepare(root, shards, partial)
         for path in partial.iterdir():
             flush(path)
-        for stale in folder.parent.glob(f"v{FORMAT_VERSION}-*"):
+        for stale in folder.parent.glob("v*-*"):
             shutil.rmtree(stale, ignore_errors=True)
         partial.rename(folder)
     finally:

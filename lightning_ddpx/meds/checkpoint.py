@@ -20,7 +20,7 @@ _ENCODERS: dict[str, type[nn.Module]] = {"pooled": PooledEncoder, "transformer":
 
 
 def load_encoder(path: str | os.PathLike[str], encoder: nn.Module | None = None) -> tuple[nn.Module, Vocabulary]:
-    """The pre-trained encoder of a checkpoint, on the CPU and in the precision it was saved in, and its vocabulary.
+    """A checkpoint's encoder, in eval mode, on the CPU and in the precision it was saved in, and its vocabulary.
 
     Args:
         encoder: The module to load the weights into. Needed for a class of your own, which a file may not choose.
@@ -28,7 +28,7 @@ def load_encoder(path: str | os.PathLike[str], encoder: nn.Module | None = None)
     checkpoint = read_checkpoint(path)
     encoder = new_encoder(checkpoint) if encoder is None else encoder
     load_weights(encoder, checkpoint)
-    return encoder, saved_vocabulary(checkpoint)
+    return encoder.eval(), saved_vocabulary(checkpoint)
 
 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
@@ -51,6 +51,7 @@ def describe_run(module: nn.Module, vocabulary: Vocabulary, data: object, config
         "vocabulary": vocabulary.state_dict(),
         "encoder": _describe_encoder(getattr(module, "encoder", None)),
         "max_events": getattr(data, "max_events", None),
+        "train_digest": getattr(data, "train_digest", None),
         "config": config,
     }
 

@@ -12,6 +12,7 @@ from lightning_ddpx.meds.cache import EventStore, open_store
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.cohort import Cohort
 from lightning_ddpx.meds.pairs import GlobalBatchSampler, PairDataset
+from lightning_ddpx.meds.position import AlignCounters, next_batch
 from lightning_ddpx.meds.subjects import SPLITS
 from lightning_ddpx.meds.views import RandomCut, Views
 from lightning_ddpx.meds.vocabulary import Vocabulary
@@ -37,6 +38,7 @@ class MEDSDataModule(LightningDataModule):
         vocabulary: The codes and value statistics in use.
         counts: For each split, its `subjects`, `pairs` and `events`, and how many were left out as `too_short` to pair
             and as `unknown_code_events`.
+        train_digest: Stands for the set of train subjects in checkpoints.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class MEDSDataModule(LightningDataModule):
         self._unsaid: list[str] = []
         self._start = (0, 0)
         store = open_store(root, cache_dir)
+        self.train_digest = store.train_digest()
         self.vocabulary = store.fit_vocabulary() if vocabulary is None else vocabulary
         self._read(store, (views or RandomCut()).for_vocabulary(self.vocabulary))
 
@@ -70,6 +73,9 @@ class MEDSDataModule(LightningDataModule):
             raise ValueError(
                 "overfit_batches replaces the sampler that deals MEDS batches to the ranks. Use limit_train_batches."
             )
+        if self.trainer is not None and stage == "fit":
+            callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
+            callbacks[:] = [AlignCounters(self), *(one for one in callbacks if not isinstance(one, AlignCounters))]
         while self._unsaid:
             rank_zero_info(self._unsaid.pop(0))
 
@@ -87,12 +93,7 @@ class MEDSDataModule(LightningDataModule):
         """Where the next training batch lies. Lightning restores its own counters only after workers have begun."""
         if self.trainer is None:
             return {}
-        epochs: Any = self.trainer.fit_loop.epoch_progress.current
-        epoch, step = epochs.processed, 0
-        if epochs.started > epochs.processed:
-            step = self.trainer.fit_loop.epoch_loop.batch_progress.current.ready
-            if step >= self.trainer.num_training_batches:
-                epoch, step = epoch + 1, 0
+        epoch, step = next_batch(self.trainer)
         return {"epoch": epoch, "step": step, "batch_size": self.batch_size}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -128,6 +129,8 @@ class MEDSDataModule(LightningDataModule):
             )
         self._require_pairs("train")
         self._require_pairs("tuning")
+        first, second = self._pairs["train"].median_sizes()
+        self._unsaid.append(f"The two views of a train pair have a median of {first:,} and {second:,} events")
 
     def _require_pairs(self, split: str) -> None:
         subjects, short = self.counts[split]["subjects"], self.counts[split]["too_short"]

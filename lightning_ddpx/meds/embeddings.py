@@ -28,9 +28,6 @@ def encode_windows(
     rows, order = outputs.pop("row").sort()
     if not torch.equal(rows, torch.arange(len(windows))):
         raise ValueError(f"{type(trainer.strategy).__name__} returned {len(rows):,} of {len(windows):,} rows.")
-    for name, output in outputs.items():
-        if broken := int((~output.isfinite()).any(dim=1).sum()):
-            raise ValueError(f"The {name} encoder gave NaN or infinity for {broken:,} of {len(rows):,} rows.")
     return {name: output[order].numpy() for name, output in outputs.items()}
 
 

@@ -10,12 +10,13 @@ from torch.utils.data import Dataset, DistributedSampler
 
 from lightning_ddpx.meds.batch import collate
 from lightning_ddpx.meds.cohort import Cohort
-from lightning_ddpx.meds.views import Views, thin
+from lightning_ddpx.meds.views import View, Views, thin
 
 Key = tuple[int, int]
 """An epoch and a position in the data set. The epoch travels in the key, as persistent workers hear of nothing else."""
 
 _ORDER_STREAM, _VIEW_STREAM = 0, 1
+_MEASURED_PAIRS = 256
 
 
 class PairDataset(Dataset[dict[str, Any]]):
@@ -38,16 +39,26 @@ class PairDataset(Dataset[dict[str, Any]]):
     def __getitem__(self, keys: Sequence[Key]) -> dict[str, Any]:
         firsts, seconds, subject_ids = [], [], []
         for epoch, position in keys:
-            subject, pair = int(self._subject[position]), int(self._pair[position])
-            subject_id = int(self.cohort.store.subject_ids[subject])
-            rng = np.random.default_rng([self.seed, _VIEW_STREAM, epoch, pair, subject_id % 2**64])
-            first, second = self.views(self.cohort.record(subject), rng, pair)
+            subject_id, first, second, rng = self._draw(epoch, position)
             firsts.append(thin(first, self.max_events, rng))
             seconds.append(thin(second, self.max_events, rng))
             subject_ids.append(subject_id)
         ids = torch.tensor(subject_ids, dtype=torch.int64)
         groups = {"groups": ids} if self._grouped else {}
         return {"a": collate(firsts), "b": collate(seconds), "subject_id": ids, **groups}
+
+    def median_sizes(self) -> tuple[int, int]:
+        """The events in each view before any thinning, over an even sample of the first epoch's pairs."""
+        positions = range(0, len(self), math.ceil(len(self) / _MEASURED_PAIRS))
+        sizes = [[len(view.rows) for view in self._draw(0, position)[1:3]] for position in positions]
+        first, second = np.median(sizes, axis=0)
+        return round(first), round(second)
+
+    def _draw(self, epoch: int, position: int) -> tuple[int, View, View, np.random.Generator]:
+        subject, pair = int(self._subject[position]), int(self._pair[position])
+        subject_id = int(self.cohort.store.subject_ids[subject])
+        rng = np.random.default_rng([self.seed, _VIEW_STREAM, epoch, pair, subject_id % 2**64])
+        return subject_id, *self.views(self.cohort.record(subject), rng, pair), rng
 
 
 class GlobalBatchSampler(DistributedSampler[list[Key]]):

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from lightning_ddpx.meds.reader import read_events
+from lightning_ddpx.meds.reader import clock_of, has_zone, lacks_values, read_events
 from lightning_ddpx.meds.subjects import SPLITS, list_subjects
 from lightning_ddpx.meds.vocabulary import winsorised_moments
 
@@ -36,9 +36,11 @@ def prepare(root: Path, shards: list[Path], folder: Path) -> None:
     quiet = {} if sys.stderr.isatty() else {"mininterval": 10}  # a log file keeps every redraw
     with tqdm(desc="Preparing", total=2 * int(offsets[-1]), bar_format=_BAR, **quiet) as bar:
         seen: dict[str, int] = {}
+        has_values = False
         for path in shards:
             for piece in read_events(path, ROWS_AT_ONCE):
                 events = _as_array(piece, subject_ids, seen)
+                has_values |= piece["numeric_value"].count() > 0
                 _deal(events, bin_of_subject[events["subject"]], folder / "events")
                 values = events[(split[events["subject"]] == 0) & ~np.isnan(events["value"])]
                 _deal(values[["code", "value"]].astype(_VALUE), values["code"] % bins, folder / "values")
@@ -63,7 +65,21 @@ def prepare(root: Path, shards: list[Path], folder: Path) -> None:
             bar.update(len(events))
 
     np.savez(folder / "index.npz", ids=subject_ids, offsets=offsets, split=split, counts=counts, mean=mean, std=std)
-    (folder / "facts.json").write_text(json.dumps({"codes": codes, "split_source": source, "notes": notes}))
+    clocks = {clock: str(path) for path in reversed(shards) if (clock := clock_of(path, "time"))}
+    facts = {"codes": codes, "split_source": source, "clocks": clocks, "has_values": has_values}
+    (folder / "facts.json").write_text(json.dumps({**facts, "notes": notes + _column_notes(shards, clocks)}))
+
+
+def _column_notes(shards: list[Path], clocks: dict[str, str]) -> list[str]:
+    notes = []
+    if bare := list(filter(lacks_values, shards)):
+        notes.append(
+            f"{len(bare):,} of {len(shards):,} shards, such as {bare[0]}, have no `numeric_value` column, "
+            "so their events have no values"
+        )
+    if len(zoned := {has_zone(clock): path for clock, path in clocks.items()}) > 1:
+        notes.append(f"{zoned[True]} has times with a zone, so those without one, as in {zoned[False]}, count as UTC")
+    return notes
 
 
 def _as_array(piece: pl.DataFrame, subject_ids: np.ndarray, seen: dict[str, int]) -> np.ndarray:

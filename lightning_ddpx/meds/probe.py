@@ -44,6 +44,12 @@ class Probe:
     def check_labels(self, table: pl.DataFrame, source: object) -> None:
         if missing := table["boolean_value"].null_count():
             raise ValueError(f"{source}: the probe needs a `boolean_value`, but {missing:,} rows have none.")
+        distinct = table.select("subject_id", "prediction_time", "boolean_value").unique(maintain_order=True)
+        if (torn := distinct.filter(pl.struct("subject_id", "prediction_time").is_duplicated())).height:
+            raise ValueError(
+                f"{source}: {torn.height // 2:,} prediction times are labelled both true and false, such as that of "
+                f"subject {torn['subject_id'][0]} at {torn['prediction_time'][0]}."
+            )
         for split in self.splits:
             truth = table.filter(split=split)["boolean_value"]
             if truth.n_unique() < 2:
@@ -99,8 +105,9 @@ class Probe:
 
 
 def write_predictions(path: Path, labels: pl.DataFrame, probability: np.ndarray) -> None:
-    """With exactly the columns that meds-evaluation takes."""
+    """With exactly the columns that meds-evaluation takes. Its times have no zone, so those with one become UTC."""
     table = labels.select("subject_id", "prediction_time", "boolean_value").with_columns(
+        pl.col("prediction_time").dt.epoch("us").cast(pl.Datetime("us")),
         predicted_boolean_value=pl.Series(probability >= 0.5),
         predicted_boolean_probability=pl.Series(probability, dtype=pl.Float32),
     )

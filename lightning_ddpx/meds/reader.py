@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 
+DATES, NO_ZONE = "dates", "times without a zone"
 _SPLIT_FILES = ("subject_splits.parquet", "patient_splits.parquet")
 _EXACT_IN_FLOAT = {pl.Float32: 2**24, pl.Float64: 2**53}
 
@@ -64,6 +65,32 @@ def read_events(path: Path, rows_at_once: int, ids_only: bool = False) -> Iterat
         for start in range(0, rows, rows_at_once):
             piece = table.slice(start, rows_at_once).select(_id_column(path, schema), *([] if ids_only else columns))
             yield _checked(path, piece.collect(), *([] if ids_only else ["code"]))
+
+
+def read_subjects(path: Path) -> pl.Series:
+    """A file's `subject_id`, and nothing else of it."""
+    with _opening(path) as (table, schema, rows):
+        if not rows:
+            return pl.Series(dtype=pl.Int64)
+        return _checked(path, table.select(_id_column(path, schema)).collect())["subject_id"]
+
+
+def clock_of(path: Path, column: str) -> str | None:
+    """`DATES`, `NO_ZONE` or the name of a zone. None if the file holds no time."""
+    with _opening(path) as (table, schema, rows):
+        if not rows or not table.select(pl.col(column).count()).collect().item():
+            return None
+        kind = schema[column]
+        return (kind.time_zone or NO_ZONE) if isinstance(kind, pl.Datetime) else DATES
+
+
+def has_zone(clock: str) -> bool:
+    return clock not in (DATES, NO_ZONE)
+
+
+def lacks_values(path: Path) -> bool:
+    with _opening(path) as (_, schema, rows):
+        return bool(rows) and "numeric_value" not in schema
 
 
 def read_splits(path: Path) -> pl.DataFrame:

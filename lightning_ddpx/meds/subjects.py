@@ -8,8 +8,8 @@ import polars as pl
 from lightning_ddpx.meds.reader import find_splits_file, read_events, read_splits
 
 SPLITS = ("train", "tuning", "held_out")
-_FOLDER_NAMES = {**{name: name for name in SPLITS}, "test": "held_out"}
-_FOLDER_NAMES |= dict.fromkeys(("val", "valid", "validation"), "tuning")
+FOLDER_NAMES = {**{name: name for name in SPLITS}, "test": "held_out"}
+FOLDER_NAMES |= dict.fromkeys(("val", "valid", "validation"), "tuning")
 
 
 def list_subjects(root: Path, shards: list[Path], rows_at_once: int) -> tuple[pl.DataFrame, str, list[str]]:
@@ -25,7 +25,7 @@ def list_subjects(root: Path, shards: list[Path], rows_at_once: int) -> tuple[pl
     _refuse_copies(in_shards, shards, rows_at_once)
     subjects = in_shards.group_by("subject_id").agg(pl.col("rows").sum())
 
-    folders = [_FOLDER_NAMES.get(path.relative_to(root / "data").parts[0]) for path in shards]
+    folders = [FOLDER_NAMES.get(path.relative_to(root / "data").parts[0]) for path in shards]
     if path := find_splits_file(root):
         splits, source = read_splits(path).drop_nulls().with_columns(file=pl.lit(str(path))), str(path)
     elif any(folders):
@@ -48,6 +48,8 @@ def list_subjects(root: Path, shards: list[Path], rows_at_once: int) -> tuple[pl
         )
     if absent := subjects["rows"].null_count():
         notes.append(f"{absent:,} subjects of {source} have no events")
+    if spread := in_shards.filter(pl.col("subject_id").is_duplicated())["subject_id"].n_unique():
+        notes.append(f"{spread:,} subjects have events in several shards, which are joined by subject_id")
     return subjects.with_columns(pl.col("rows").fill_null(0)).sort("subject_id"), source, notes
 
 

@@ -44,7 +44,7 @@ def test_the_file_alone_gives_back_the_encoder_and_vocabulary(data, tmp_path, ki
     trained = kind(len(data.vocabulary), **arguments)
     loaded, vocabulary = load_encoder(save(trained, data, tmp_path / "x.ckpt"))
     events = next(iter(data.val_dataloader()))["a"]
-    torch.testing.assert_close(loaded.eval()(events), trained.eval()(events), rtol=0, atol=0)
+    torch.testing.assert_close(loaded(events), trained.eval()(events), rtol=0, atol=0)
     assert describe_difference(vocabulary, data.vocabulary) is None
 
 

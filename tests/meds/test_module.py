@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, PooledEncoder, Vocabulary, warmup_cosine
@@ -47,6 +47,40 @@ def test_a_resumed_run_ends_where_the_unbroken_one_does(cohort, unbroken, name, 
     weights, folder = unbroken
     resumed = fit(cohort, ckpt_path=folder / f"{name}.ckpt", num_workers=num_workers)
     torch.testing.assert_close(resumed, weights, rtol=0, atol=1e-12)
+
+
+class StopAfter(Callback):
+    def __init__(self, batches):
+        self.batches = batches
+
+    def on_train_batch_end(self, trainer, *_):
+        self.batches -= 1
+        trainer.should_stop = not self.batches
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize("length", ["max_epochs", "max_steps"])
+@pytest.mark.parametrize("hook", ["epoch_end", "batch_end", "after_fit"])
+def test_a_run_in_many_parts_equals_an_unbroken_one(cohort, tmp_path, hook, length, accumulate):
+    """Epochs have three batches. The parts stop at their ends, within them, and within an accumulation."""
+    steps = {1: 12, 2: 8}[accumulate]
+    options = {"max_epochs": None, length: 4 if length == "max_epochs" else steps, "limit_val_batches": 1}
+
+    def part(batches, ckpt_path):
+        data, path = MEDSDataModule(cohort, batch_size=20, max_events=8), tmp_path / f"{ckpt_path and ckpt_path.stem}_"
+        when = {"every_n_train_steps": 1} if hook == "batch_end" else {"save_on_train_epoch_end": True}
+        saver = ModelCheckpoint(tmp_path, path.name, enable_version_counter=False, **when)
+        fitter = trainer(StopAfter(batches), saver, accumulate_grad_batches=accumulate, **options)
+        fitter.fit(model := module(data.vocabulary), datamodule=data, ckpt_path=ckpt_path)
+        if hook == "after_fit":
+            fitter.save_checkpoint(path.with_suffix(".ckpt"))
+        return model.state_dict(), fitter.global_step, path.with_suffix(".ckpt")
+
+    expected, path = part(-1, None)[0], None
+    for batches in (3, 4, 2, -1):
+        weights, global_step, path = part(batches, path)
+    assert global_step == steps
+    torch.testing.assert_close(weights, expected, rtol=0, atol=1e-12)
 
 
 def test_micro_batches_change_nothing(cohort, unbroken):

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 import torch
 
-from lightning_ddpx.meds import LabelWindows, MEDSDataModule, Vocabulary, write_synthetic_cohort
+from lightning_ddpx.meds import LabelWindows, MEDSDataModule, RandomCut, Vocabulary, write_synthetic_cohort
 from lightning_ddpx.meds.vocabulary import describe_difference
 from tests.meds.folders import real_folder, table, write_folder
 
@@ -52,9 +52,27 @@ def as_bytes(events, folder):
     return (folder / "scratch").read_bytes()
 
 
-def test_values_are_optional(tmp_path):
+@pytest.fixture
+def said(monkeypatch):
+    monkeypatch.setattr("lightning_ddpx.meds.datamodule.rank_zero_info", (lines := []).append)
+    return lines
+
+
+def test_values_are_optional_but_their_absence_is_said(tmp_path, said):
     _, first, _ = first_batch(write_folder(tmp_path, table(ROWS).drop("numeric_value"), SPLITS))
     assert first["code"].any() and not first["numeric_value_mask"].any()
+    MEDSDataModule(tmp_path).setup("fit")
+    assert said[0].startswith("1 of 1 shards") and "no `numeric_value` column" in said[0]
+
+
+def test_spread_subjects_mixed_zones_and_a_lopsided_cut_are_said(tmp_path, said):
+    write_folder(tmp_path, table(ROWS[:-6]), SPLITS)
+    later = table([(1, 9, "A", 1.0), (5, 9, "A", 1.0)]).with_columns(pl.col("time").dt.replace_time_zone("UTC"))
+    later.write_parquet(tmp_path / "data/1.parquet")
+    MEDSDataModule(tmp_path, views=RandomCut((0, 0), drop_code=0)).setup("fit")
+    assert said[0].startswith("2 subjects have events in several shards")
+    assert "1.parquet has times with a zone" in said[1]
+    assert said[-1] == "The two views of a train pair have a median of 2 and 8 events"
 
 
 @pytest.mark.parametrize(
@@ -93,11 +111,9 @@ def test_missing_and_damaged_files_are_named(tmp_path):
         MEDSDataModule(tmp_path)
 
 
-def test_what_is_left_out_is_counted_and_said(tmp_path, monkeypatch):
+def test_what_is_left_out_is_counted_and_said(tmp_path, said):
     rows = [*ROWS, (7, None, "A", 1.0), (8, 1, "A", 1.0), (8, 1, "B", 1.0), (5, 2, "NEW", 1.0), (99, 1, "A", 1.0)]
     data = MEDSDataModule(write_folder(tmp_path, table(rows), {"train": [1, 2, 3, 4, 7, 8, 9], "tuning": [5, 6]}))
-    said = []
-    monkeypatch.setattr("lightning_ddpx.meds.datamodule.rank_zero_info", said.append)
     data.setup("fit")
     assert said[0].startswith("1 subjects are in none of") and said[1].endswith("have no events")
     assert said[2] == "train: 7 subjects (3 too short to pair), 4 pairs, 47 events (0 with unknown codes)"
@@ -126,14 +142,12 @@ def test_values_become_winsorised_clipped_z_scores(tmp_path):
     np.testing.assert_allclose(record.value, [10 / np.std([1, *range(1, 100), 99]), 4, np.nan, 0, np.nan], rtol=1e-6)
 
 
-def test_without_a_splits_file_the_folder_names_count(tmp_path, monkeypatch):
+def test_without_a_splits_file_the_folder_names_count(tmp_path, said):
     for name, subjects in (("train", [1, 2, 3, 4]), ("val", [5, 6])):
         (tmp_path / "named/data" / name).mkdir(parents=True)
         table([row for row in ROWS if row[0] in subjects]).write_parquet(tmp_path / "named/data" / name / "0.parquet")
     clean = first_batch(write_folder(tmp_path / "clean", table(ROWS), SPLITS))
     torch.testing.assert_close(first_batch(tmp_path / "named"), clean, rtol=0, atol=0)
-    said = []
-    monkeypatch.setattr("lightning_ddpx.meds.datamodule.rank_zero_info", said.append)
     MEDSDataModule(tmp_path / "named").setup("fit")
     assert "splits come from the folder names" in said[0]
     table([(1, 9, "A", 1.0)]).write_parquet(tmp_path / "named/data/val/1.parquet")

@@ -87,6 +87,82 @@ def test_bad_labels_are_named(root, tmp_path, change, message):
         LabelWindows(root, VOCABULARY, labels)
 
 
+def retyped(tmp_path, event_time, label_time):
+    """Events at 0, 10 and 20 h of the second day and at 20 h of the first; a label at 10 h of the second."""
+    rows = table([(1, hour, "A", 1.0) for hour in (20, 24, 34, 44)]).with_columns(event_time(pl.col("time")))
+    path = write_labels(tmp_path / "labels", [(1, 34, True)]) / "0.parquet"
+    pl.read_parquet(path).with_columns(label_time(pl.col("prediction_time"))).write_parquet(path)
+    return write_folder(tmp_path / "meds", rows, SPLITS), VOCABULARY, path
+
+
+def naive(time):
+    return time
+
+
+def dated(time):
+    return time.dt.date()
+
+
+def tokyo(time):
+    return time.dt.replace_time_zone("Asia/Tokyo")
+
+
+def tokyo_in_utc(time):
+    return tokyo(time).dt.convert_time_zone("UTC")
+
+
+@pytest.mark.parametrize(
+    ("event_time", "label_time", "hours_to_end"),
+    [
+        (tokyo, tokyo, [14, 10, 0]),
+        (tokyo_in_utc, tokyo, [14, 10, 0]),
+        (dated, naive, [34]),
+        (dated, dated, [24, 0, 0, 0]),
+        (naive, dated, [4, 0]),
+    ],
+)
+def test_no_type_of_time_lets_later_events_in(tmp_path, event_time, label_time, hours_to_end):
+    windows = LabelWindows(*retyped(tmp_path, event_time, label_time))
+    assert (events(windows)["days_to_end"][0] * 24).tolist() == pytest.approx(hours_to_end)
+    assert any("once its day is over" in note for note in windows.notes) == (hours_to_end == [34])
+    given = pl.read_parquet(tmp_path / "labels/0.parquet")["prediction_time"]
+    given = given.cast(pl.Datetime("us")) if label_time is dated else given
+    assert windows.table["prediction_time"].equals(given, check_dtypes=True)
+
+
+@pytest.mark.parametrize("times", [(tokyo, naive), (naive, tokyo), (dated, tokyo), (tokyo, dated)])
+def test_a_zone_on_one_side_only_is_refused(tmp_path, times):
+    with pytest.raises(ValueError, match=r"labels/0\.parquet has .* but .*data/0\.parquet has .* both a zone"):
+        LabelWindows(*retyped(tmp_path, *times))
+
+
+def test_a_subject_that_only_the_splits_file_lists_gets_no_row(tmp_path):
+    root = write_folder(tmp_path / "meds", table(ROWS[:-1]), SPLITS)
+    labels = write_labels(tmp_path / "labels", [(1, 2, True), (3, 9, False)])
+    for splits in (None, ["train", "held_out"]):
+        with pytest.raises(ValueError, match="1 subjects that have no row in the MEDS folder's data, such as 3"):
+            LabelWindows(root, VOCABULARY, labels, splits=splits)
+    assert LabelWindows(root, VOCABULARY, labels, splits=["train"]).table["subject_id"].to_list() == [1]
+    assert LabelWindows(root, VOCABULARY).table["subject_id"].to_list() == [1, 2]
+
+
+def test_another_splits_label_files_are_read_only_if_they_label_this_one(root, tmp_path):
+    write_labels(tmp_path / "labels/train", [(1, 2, True)])
+    write_labels(tmp_path / "labels/held_out/redrawn", [(1, 3, True)])
+    pl.DataFrame({"subject_id": [3]}).write_parquet(tmp_path / "labels/held_out/0.parquet")
+    (tmp_path / "labels/held_out/1.parquet").write_text("sealed")
+    windows = LabelWindows(root, VOCABULARY, tmp_path / "labels", splits=["train"])
+    assert len(windows) == 2 and "1.parquet cannot be read, and is left out" in windows.notes[-1]
+    with pytest.raises(ValueError, match="no `prediction_time` column"):
+        LabelWindows(root, VOCABULARY, tmp_path / "labels", splits=["held_out"])
+
+
+def test_a_folder_without_the_values_of_training_is_said(root, tmp_path):
+    bare = write_folder(tmp_path / "bare", table(ROWS).with_columns(numeric_value=None), SPLITS)
+    assert "trained with numeric values" in LabelWindows(bare, VOCABULARY).notes[-1]
+    assert not LabelWindows(root, VOCABULARY).notes
+
+
 def test_missing_labels_and_a_foreign_vocabulary_are_refused(root, tmp_path):
     with pytest.raises(FileNotFoundError, match="nowhere do not exist"):
         LabelWindows(root, VOCABULARY, tmp_path / "nowhere")

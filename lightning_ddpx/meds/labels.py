@@ -1,0 +1,116 @@
+"""The rows to encode: those of a task's label files, checked against the events, or one for each subject."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from lightning_ddpx.meds.cache import EventStore
+from lightning_ddpx.meds.prepare import STATIC
+from lightning_ddpx.meds.reader import DATES, clock_of, find_parquet, has_zone, read_labels, read_subjects
+from lightning_ddpx.meds.subjects import FOLDER_NAMES, SPLITS
+
+_MICROSECONDS_PER_DAY = 86_400_000_000
+
+
+def list_rows(store: EventStore, labels: Path | None, splits: Sequence[str] | None) -> tuple[pl.DataFrame, list[str]]:
+    """The rows in order, and what to say about them.
+
+    The columns are `subject_id`, `prediction_time`, `boolean_value`, `split`, and `until`: the time of the last event
+    that may count, in microseconds.
+    """
+    members = pl.concat(
+        pl.DataFrame({"subject_id": store.subject_ids[store.members(name)]}).with_columns(split=pl.lit(name))
+        for name in dict.fromkeys(splits or SPLITS)
+    )
+    notes: list[str] = []
+    if labels is None:
+        rows, clocks = _whole_records(store), set(store.clocks)
+    else:
+        kept = members["subject_id"].to_numpy() if splits else store.subject_ids
+        files = [path for path in _label_files(labels) if not _is_aside(path, labels, splits, kept, notes)]
+        rows, clocks = _label_rows(labels, files, store, kept)
+        if DATES in store.clocks and clocks != {DATES}:
+            notes.append(
+                f"{store.clocks[DATES]} has dates but the labels have times of day, so an event counts only once its "
+                "day is over"
+            )
+    rows = rows.join(members, on="subject_id", how="inner" if splits else "left")
+    rows = rows.sort("subject_id", "prediction_time", "boolean_value")
+    return rows.with_columns(_as_times(pl.col("prediction_time"), clocks)), notes
+
+
+def _whole_records(store: EventStore) -> pl.DataFrame:
+    """A record is seen from its last event. One with no timed event has no such time."""
+    present = store.has_events()
+    rows = pl.DataFrame({"subject_id": store.subject_ids[present], "until": store.time[store.offsets[1:][present] - 1]})
+    return rows.with_columns(
+        prediction_time=pl.col("until").replace(STATIC, None), boolean_value=pl.lit(None, pl.Boolean)
+    )
+
+
+def _label_files(labels: Path) -> list[Path]:
+    if not labels.exists():
+        raise FileNotFoundError(f"The labels {labels} do not exist.")
+    return [labels] if labels.is_file() else find_parquet(labels)
+
+
+def _is_aside(path: Path, labels: Path, splits: Sequence[str] | None, kept: np.ndarray, notes: list[str]) -> bool:
+    """Whether the file lies in another split's folder. Its ids must agree, since the splits may have been redrawn."""
+    named = {FOLDER_NAMES[name] for name in path.relative_to(labels).parts[:-1] if name in FOLDER_NAMES}
+    if not splits or not named or named & set(splits):
+        return False
+    try:
+        return not np.isin(read_subjects(path).to_numpy(), kept).any()
+    except ValueError:
+        notes.append(f"{path} cannot be read, and is left out as a file of {min(named)}")
+        return True
+
+
+def _label_rows(labels: Path, files: list[Path], store: EventStore, kept: np.ndarray) -> tuple[pl.DataFrame, set[str]]:
+    tables, clocks = [], set()
+    # Events may be withheld from a split that is not asked for.
+    known = store.subject_ids[store.has_events() | ~np.isin(store.subject_ids, kept)]
+    for path in files:
+        if (table := read_labels(path)) is None or (clock := clock_of(path, "prediction_time")) is None:
+            continue
+        if len(unknown := np.setdiff1d(table["subject_id"].to_numpy(), known)):
+            raise ValueError(
+                f"{path} has labels for {len(unknown):,} subjects that have no row in the MEDS folder's data, such as "
+                f"{unknown[0]}."
+            )
+        tables.append(table.with_columns(until=_last_visible(path, clock, store), file=pl.lit(str(path))))
+        clocks.add(clock)
+    if not tables:
+        raise ValueError(f"There are no labels in {labels}: no .parquet file, or only empty ones.")
+    rows, key = pl.concat(tables), ["subject_id", "prediction_time"]
+    shared = rows.unique([*key, "file"]).filter(pl.struct(key).is_duplicated()).sort(*key, "file")
+    if shared.height:
+        raise ValueError(
+            f"{' and '.join(shared['file'][:2])} both label subject {shared['subject_id'][0]} at the same time. "
+            "Give the folder of one task, without copies."
+        )
+    return rows.drop("file"), clocks
+
+
+def _last_visible(path: Path, clock: str, store: EventStore) -> pl.Expr:
+    for theirs, shard in store.clocks.items():
+        if has_zone(theirs) != has_zone(clock):
+            ours, theirs = (f"times in the zone {one}" if has_zone(one) else one for one in (clock, theirs))
+            raise ValueError(
+                f"{path} has {ours}, but {shard} has {theirs}, so events after prediction_time could pass for earlier "
+                "ones. Give events and labels both a zone, or neither."
+            )
+    time = pl.col("prediction_time")
+    if DATES in store.clocks and clock != DATES:  # a dated event may have happened at any hour of its day
+        return (time + 1) // _MICROSECONDS_PER_DAY * _MICROSECONDS_PER_DAY - 1
+    return time
+
+
+def _as_times(microseconds: pl.Expr, clocks: Iterable[str]) -> pl.Expr:
+    """In the files' own zone, or in UTC if they have several."""
+    times, zones = microseconds.cast(pl.Datetime("us")), list(filter(has_zone, clocks))
+    if not zones:
+        return times
+    return times.dt.replace_time_zone("UTC").dt.convert_time_zone(zones[0] if len(zones) == 1 else "UTC")
