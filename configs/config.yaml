@@ -29,6 +29,8 @@ hydra:
   # Hydra must create nothing before output_dir has been checked.
   run:
     dir: .
+  sweep:
+    dir: ${lightning_ddpx.scratch:}
   output_subdir: null
   job:
     name: lightning-ddpx

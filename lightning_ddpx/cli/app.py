@@ -1,10 +1,14 @@
 """The entry point: compose the config, choose the output folder, and run the task."""
 
 import argparse
+import functools
 import itertools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
+import uuid
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,43 +18,56 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from lightning_ddpx.cli.config_files import config_dir, config_folders, keys_from_files
 from lightning_ddpx.cli.embed import embed
-from lightning_ddpx.cli.overrides import check_keys, given_keys, quote, quote_paths, unused_by_task
+from lightning_ddpx.cli.exits import run_errors, user_errors
+from lightning_ddpx.cli.overrides import (
+    check_fit,
+    check_keys,
+    check_paths,
+    given_keys,
+    quote,
+    quote_paths,
+    unused_by_task,
+)
 from lightning_ddpx.cli.pretrain import pretrain
 from lightning_ddpx.cli.probe import probe
 from lightning_ddpx.cli.quiet import quieten
-from lightning_ddpx.cli.settings import check_types, user_errors
+from lightning_ddpx.cli.settings import check_types
 
 _TASKS = {"pretrain": pretrain, "embed": embed, "probe": probe}
+_SCRATCH = "lightning-ddpx-sweep-"
 
 
 def main() -> None:
     """Run `lightning-ddpx` with the overrides in `sys.argv`."""
     quieten()
     sys.argv[1:] = quote_paths(sys.argv[1:])
-    hydra.main(config_path=str(config_dir()), config_name="config", version_base="1.3")(_run_job)()
-
-
-def config_dir() -> Path:
-    """The configs inside an installed wheel, or else those at the top of the checkout."""
-    here = Path(__file__).resolve().parent
-    return here / "configs" if (here / "configs").is_dir() else here.parents[1] / "configs"
+    # Hydra makes a sweep's folders before any job can check where they lie, so it is given a place of its own.
+    scratch = Path(tempfile.gettempdir(), f"{_SCRATCH}{uuid.uuid4().hex}")
+    OmegaConf.register_new_resolver("lightning_ddpx.scratch", lambda: str(scratch), replace=True)
+    try:
+        hydra.main(config_path=str(config_dir()), config_name="config", version_base="1.3")(_run_job)()
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _run_job(config: DictConfig) -> None:
     job = HydraConfig.get()
     # A user's classes may lie beside their configs, or here, where `python -m` would find them too.
-    folders = [source.path for source in job.runtime.config_sources if source.schema == "file"]
+    folders = map(str, config_folders())
     sys.path += [path for path in (*folders, job.runtime.cwd) if path not in (*sys.path, str(config_dir()))]
     with user_errors():
-        given = given_keys(job.overrides.task)
+        given, from_files = given_keys(job.overrides.task), keys_from_files()
         if not isinstance(config.task, str) or config.task not in _TASKS:
             raise ValueError(f"task={config.task} does not exist. The tasks are: {', '.join(_TASKS)}.")
+        check_paths(config)
         output_dir = _output_dir(config)
         config.output_dir = str(output_dir).replace("${", r"\${")
         settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         check_keys(settings, given)
         check_types(settings)
+        check_fit(settings, {key: source for key, source in from_files.items() if key not in given})
     arguments = _arguments_to_repeat(output_dir)
     if job.mode == RunMode.MULTIRUN:
         # Lightning starts ranks by repeating the command line, and a process can lead only one set of them. So each
@@ -61,10 +78,9 @@ def _run_job(config: DictConfig) -> None:
         sys.argv[1:] = arguments
         if (unused := unused_by_task(config.task, given)) and os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"Not used by task={config.task}: {', '.join(unused)}", flush=True)
-        try:
-            _TASKS[config.task](settings, given)
-        except OSError as error:  # a full disk, most often
-            raise SystemExit(f"lightning-ddpx: {error}") from error
+        with run_errors():
+            # A resume asks what was typed. The other tasks ask what was chosen at all, to hold it to the checkpoint.
+            _TASKS[config.task](settings, given if config.task == "pretrain" else given | from_files.keys())
 
 
 def _output_dir(config: DictConfig) -> Path:
@@ -72,9 +88,21 @@ def _output_dir(config: DictConfig) -> Path:
     if config.output_dir is not None:
         chosen = Path(str(config.output_dir)).expanduser().resolve()
         return chosen / str(job.job.num) if job.mode == RunMode.MULTIRUN else chosen
+    if job.mode == RunMode.MULTIRUN and Path(job.sweep.dir).name.startswith(_SCRATCH):
+        return _sweep_folder(job.sweep.dir) / str(job.job.num)
     if job.mode == RunMode.MULTIRUN or job.run.dir != ".":
         return Path(job.runtime.output_dir).resolve()
-    first = Path("outputs", datetime.now().strftime("%Y-%m-%d_%H-%M-%S")).resolve()
+    return _new_folder("outputs")
+
+
+@functools.cache
+def _sweep_folder(sweep: str) -> Path:
+    """The same for all jobs of one sweep."""
+    return _new_folder("multirun")
+
+
+def _new_folder(parent: str) -> Path:
+    first = Path(parent, datetime.now().strftime("%Y-%m-%d_%H-%M-%S")).resolve()
     later = (first.with_name(f"{first.name}_{n}") for n in itertools.count(2))
     return next(path for path in itertools.chain([first], later) if not path.exists())
 

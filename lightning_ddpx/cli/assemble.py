@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from lightning_ddpx.cli.callbacks import Curves, RunFacts, SeedEachBatch, StepBar
 from lightning_ddpx.cli.checkpoints import LastCheckpoint, StandAlone
+from lightning_ddpx.cli.divergence import StopOnDivergence
 from lightning_ddpx.cli.inputs import data_root
 from lightning_ddpx.cli.settings import bind, build
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule
@@ -133,6 +134,7 @@ def _callbacks(settings: dict[str, Any], training: bool) -> list[Callback]:
     if not training:
         return callbacks
     callbacks += [SeedEachBatch(settings["seed"]), StandAlone(settings), Curves(output_dir / CURVES)]
+    callbacks.append(StopOnDivergence(settings["checkpoint_every_n_steps"]))
     if settings["profile"]:
         callbacks.append(StepProfiler())
     if node["barebones"]:

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from lightning_ddpx.cli.divergence import diverged_at
 from lightning_ddpx.meds.atomic import partial_path, publish, writing
 from lightning_ddpx.meds.checkpoint import describe_run
 
@@ -43,8 +44,7 @@ class LastCheckpoint(Checkpoint):
         step = trainer.global_step
         # Only straight after an optimizer step: a checkpoint holds no accumulated gradients.
         due = step > self._step_before and step % self.every_n_steps == 0
-        # On a stop, Lightning is about to count this epoch as finished. Saved now, a resumed run takes the rest of it.
-        if (due or trainer.should_stop or step == trainer.max_steps) and not trainer.is_last_batch:
+        if due and not trainer.is_last_batch:  # that one is saved after the epoch's validation
             self._save(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -60,7 +60,7 @@ class LastCheckpoint(Checkpoint):
         self._save(trainer)  # the only hook of a run that has no step left to take
 
     def _save(self, trainer: Trainer) -> None:
-        if trainer.global_step == self._saved_step:
+        if trainer.global_step == self._saved_step or diverged_at(trainer) is not None:
             return
         self._saved_step, start = trainer.global_step, time.monotonic()
         with writing(self.path):

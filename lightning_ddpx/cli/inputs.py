@@ -8,6 +8,7 @@ from filelock import FileLock
 from lightning.pytorch import seed_everything
 from omegaconf import OmegaConf
 
+from lightning_ddpx.cli.config_files import leaves
 from lightning_ddpx.meds import write_synthetic_cohort
 from lightning_ddpx.meds.atomic import write_text
 from lightning_ddpx.meds.cache import cache_folder
@@ -28,8 +29,10 @@ def as_path(value: Any) -> Path | None:
 def data_root(settings: dict[str, Any]) -> Path:
     if (root := as_path(settings["data"]["root"])) is None:
         return _synthetic_cohort(cache_folder(settings["data"]["cache_dir"]))
-    if (output_dir := Path(settings["output_dir"])).is_relative_to(root):
-        raise ValueError(f"output_dir ({output_dir}) lies inside data.root, which is never written to. Choose another.")
+    values = dict(leaves(settings))
+    for key in ("output_dir", "logger.save_dir", "trainer.logger.save_dir", "trainer.default_root_dir"):
+        if (folder := as_path(values.get(key))) and folder.is_relative_to(root):
+            raise ValueError(f"{key} ({folder}) lies inside data.root, which is never written to. Choose another.")
     return root
 
 

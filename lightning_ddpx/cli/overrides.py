@@ -1,13 +1,27 @@
 """See to it that nothing on the command line is misread, or ignored in silence."""
 
+import inspect
 import re
 from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.utils import get_object
+from omegaconf import DictConfig, OmegaConf
+
+from lightning_ddpx.cli.config_files import leaves
 
 _KEYS = "task seed output_dir ckpt_path checkpoint_every_n_steps profile probe data model loss strategy trainer logger"
-_PATHS = ("data.root", "data.labels", "data.cache_dir", "ckpt_path", "output_dir")
+_PATHS = ("data.root", "data.labels", "data.cache_dir", "ckpt_path", "output_dir", "logger.save_dir")
+# Arguments that the run fills in, and from what.
+_SUPPLIED = {
+    "probe.seed": "`seed`",
+    "model.loss": "`loss`",
+    "model.config": "the run's settings",
+    "model.vocabulary": "the data",
+    "model.vocabulary_size": "the data",
+    "model.encoder.vocabulary_size": "the data",
+}
 _ONLY_FOR_TRAINING = (
     *("checkpoint_every_n_steps", "profile", "loss", "logger", "data.views", "data/views", "data.seed"),
     *("model.optimizer", "model.scheduler", "model.dropout", "model.projection_width", "model.micro_batch_size"),
@@ -38,6 +52,13 @@ def given_keys(overrides: Iterable[str]) -> set[str]:
     return {line.lstrip("+~").split("=")[0] for line in overrides}
 
 
+def check_paths(config: DictConfig) -> None:
+    """An unset shell variable leaves an empty path, which would mean the working folder."""
+    for key in _PATHS:
+        if OmegaConf.select(config, key, throw_on_resolution_failure=False) == "":
+            raise ValueError(f"{key} is empty. Give a path, or leave it out.")
+
+
 def check_keys(settings: dict[str, Any], given: set[str]) -> None:
     if "experiment" in settings:
         raise ValueError(
@@ -45,6 +66,9 @@ def check_keys(settings: dict[str, Any], given: set[str]) -> None:
         )
     if unknown := sorted(settings.keys() - set(_KEYS.split())):
         raise ValueError(f"Nothing reads {', '.join(unknown)}. The keys are: {', '.join(sorted(_KEYS.split()))}.")
+    for key, source in _SUPPLIED.items():
+        if any(f"{leaf}.".startswith(f"{key}.") for leaf, _ in leaves(settings)):
+            raise ValueError(f"{key} would have no effect: it comes from {source}.")
     if settings["task"] != "pretrain":  # pretrain hands these to the data module, which knows its own
         known = {"_target_", "root", "labels", "cache_dir", "batch_size", "max_events", "num_workers", "seed", "views"}
         if unknown := sorted(settings["data"].keys() - known):
@@ -52,6 +76,23 @@ def check_keys(settings: dict[str, Any], given: set[str]) -> None:
     for key in {"strategy", "logger"} & {key.split(".")[0] for key in given}:
         if settings["trainer"].get(key) != settings.get(key):
             raise ValueError(f"trainer.{key} replaces all of `{key}`, so the override of `{key}` would have no effect.")
+
+
+def check_fit(settings: dict[str, Any], from_files: dict[str, str]) -> None:
+    """An experiment is written for one encoder and one kind of views, and its keys stay when another is chosen."""
+    values = dict(leaves(settings))
+    for node in ("model.encoder", "data.views", "model.optimizer", "model.scheduler", "loss"):
+        if (target := values.get(f"{node}._target_")) is None:
+            continue
+        takes = inspect.signature(get_object(target)).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
+            continue
+        keys = [key for key in values if key in from_files and key.rpartition(".")[0] == node]
+        if foreign := [key for key in keys if not key.endswith("_") and key.rpartition(".")[2] not in takes]:
+            raise ValueError(
+                f"{from_files[foreign[0]]} sets {' and '.join(foreign)}, which {target} does not take. "
+                f"To do without, add {' '.join(repr(f'~{key}') for key in foreign)}."
+            )
 
 
 def unused_by_task(task: str, given: set[str]) -> list[str]:

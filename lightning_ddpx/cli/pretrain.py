@@ -16,14 +16,16 @@ from lightning_ddpx.cli.assemble import (
     build_trainer,
     check_schedule,
 )
+from lightning_ddpx.cli.divergence import diverged_at
+from lightning_ddpx.cli.exits import exit_if_terminated, exit_together, user_errors
 from lightning_ddpx.cli.inputs import as_path, begin_output, list_outputs, seed
-from lightning_ddpx.cli.resume import check_resumable
-from lightning_ddpx.cli.settings import user_errors
+from lightning_ddpx.cli.resume import check_changes, check_resumable
 from lightning_ddpx.meds import MEDSDataModule
 from lightning_ddpx.meds.atomic import write_text
 from lightning_ddpx.meds.checkpoint import read_checkpoint
 
 SUMMARY = "summary.json"
+_FROM_CHECKPOINT = ("embeddings.parquet", "probe.json", "probe.png", "predictions")
 # summary.json has the rest.
 _SHOWN = ("val_loss", "val_recall_at_1", "val_recall_at_10", "val_mrr", "val_alignment", "val_uniformity")
 
@@ -38,15 +40,25 @@ def pretrain(settings: dict[str, Any], given: set[str]) -> None:
         data = build_data(settings)
         model = build_model(settings, data)
         check_schedule(settings, trainer, data)
+        changes = ""
         if checkpoint:
             check_resumable(checkpoint, settings, trainer, model, data)
+            changes = check_changes(checkpoint["meds"]["config"], settings, given)
         del checkpoint
         if trainer.is_global_zero:
-            _begin_output(output_dir, settings, ckpt_path)
+            _begin_output(output_dir, settings, ckpt_path, changes)
     data.setup("fit")  # says what was read; left to spawned ranks, it would do so at every launch
 
     before = _score(trainer, model, data, ckpt_path)
     trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
+    exit_if_terminated(trainer)
+    if (step := diverged_at(trainer)) is not None:
+        (output_dir / FACTS).unlink(missing_ok=True)
+        raise exit_together(
+            trainer,
+            f"training diverged: by step {step:,} the weights or val_loss were NaN or infinite. They were not saved, "
+            f"so any {output_dir / CHECKPOINT} is from before. Try a lower model.optimizer.lr.",
+        )
     after = _score(trainer, model, data, None)
 
     if trainer.is_global_zero:
@@ -57,14 +69,16 @@ def pretrain(settings: dict[str, Any], given: set[str]) -> None:
         _print_report(before, after, output_dir)
 
 
-def _begin_output(output_dir: Path, settings: dict[str, Any], ckpt_path: Path | None) -> None:
+def _begin_output(output_dir: Path, settings: dict[str, Any], ckpt_path: Path | None, changes: str) -> None:
     begin_output(settings, "config.yaml")
     # An earlier run's summary must not be taken for this one's.
     (output_dir / SUMMARY).unlink(missing_ok=True)
     if ckpt_path:
-        print(f"Resuming {ckpt_path}", flush=True)
+        print(f"Resuming {ckpt_path}" + (f", which had {changes}" if changes else ""), flush=True)
     elif (output_dir / CHECKPOINT).exists():
         print(f"Starting afresh: {output_dir / CHECKPOINT} will be replaced. To resume it, set ckpt_path.", flush=True)
+    if stale := [name for name in _FROM_CHECKPOINT if (output_dir / name).exists()]:
+        print(f"From an earlier checkpoint, and not updated by this run: {', '.join(stale)}", flush=True)
 
 
 def _score(trainer: Trainer, model: LightningModule, data: MEDSDataModule, ckpt_path: Path | None) -> dict[str, float]:
@@ -74,6 +88,7 @@ def _score(trainer: Trainer, model: LightningModule, data: MEDSDataModule, ckpt_
     loggers, trainer.loggers = trainer.loggers, []
     results = trainer.validate(model, datamodule=data, ckpt_path=ckpt_path, verbose=False, weights_only=True)
     trainer.loggers = loggers
+    exit_if_terminated(trainer)
     return dict(results[0]) if results else {}
 
 

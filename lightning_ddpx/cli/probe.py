@@ -5,13 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from lightning_ddpx.cli.embed import prepare_encoding
+from lightning_ddpx.cli.exits import user_errors
 from lightning_ddpx.cli.inputs import list_outputs
 from lightning_ddpx.cli.pictures import draw_comparison
-from lightning_ddpx.cli.settings import build, check_types, user_errors
+from lightning_ddpx.cli.settings import build, check_types
 from lightning_ddpx.meds.atomic import write_text
 from lightning_ddpx.meds.summaries import summarise_codes
 
 FORMAT_VERSION = 1
+_OTHER_SPLIT = (
+    "The checkpoint does not record this folder's train split as the one that it was pre-trained on. Unless this is "
+    "another cohort, the encoder may have seen the subjects scored here, and the scores may be too high."
+)
 
 
 def probe(settings: dict[str, Any], given: set[str]) -> None:
@@ -38,10 +43,13 @@ def probe(settings: dict[str, Any], given: set[str]) -> None:
     for name, (split, probability) in zip(written, probabilities.items(), strict=True):
         write_predictions(output_dir / name, table.filter(split=split), probability)
     draw_comparison(output_dir / "probe.png", results, plan.splits[-1])
-    report = {"format_version": FORMAT_VERSION, **facts, "results": results}
+    warnings = [] if job.same_train_split else [_OTHER_SPLIT]
+    report = {"format_version": FORMAT_VERSION, "warnings": warnings, **facts, "results": results}
     write_text(output_dir / "probe.json", json.dumps(report, indent=2) + "\n")
     if not plan.held_out and (stale := output_dir / "predictions" / "held_out.parquet").exists():
         print(f"\n{stale} is from an earlier probe.")
+    for warning in warnings:  # beside the scores, where it cannot scroll away
+        print(f"\nWARNING: {warning}")
     list_outputs(output_dir, "probe.json", "probe.png", *written, "probe_config.yaml")
 
 

@@ -1,15 +1,30 @@
 """Decide, before any rank starts, whether a checkpoint can be resumed with the given settings."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from lightning_ddpx.cli.config_files import leaves
 from lightning_ddpx.meds import MEDSDataModule
 from lightning_ddpx.meds.checkpoint import check_vocabulary
 
 # These shape neither the weights nor the optimizer's state, so a new value does take effect.
-_FREE = ("model.dropout", "model.encoder.dropout", "model.encoder.sharded", "model.micro_batch_size")
+FREE = ("model.dropout", "model.encoder.dropout", "model.encoder.sharded", "model.micro_batch_size")
+# The checkpoint's learning rate and temperature would overwrite new ones, and other views would make another run.
+_FIXED = ("model.", "loss.", "seed", "data.seed", "data.views.", "data.max_events")
+# These change the result too, but for good reasons. Typing one key of a group shows that its change is meant.
+_ON_REQUEST = (
+    ("trainer.max_epochs", "trainer.max_steps"),
+    ("model.dropout", "model.encoder.dropout"),
+    ("trainer.gradient_clip_val", "trainer.gradient_clip_algorithm"),
+    ("data.batch_size",),
+    ("trainer.accumulate_grad_batches",),
+    ("trainer.limit_train_batches",),
+    ("trainer.precision",),
+)
+# These follow from other keys, or play no part in pre-training.
+_UNSAID = ("ckpt_path", "output_dir", "probe.", "data.labels", "logger.save_dir")
+_UNSAID_OF_TRAINER = ("trainer.default_root_dir", "trainer.logger", "trainer.strategy.")
 
 
 def check_resumable(
@@ -20,28 +35,34 @@ def check_resumable(
     check_vocabulary(checkpoint, data.vocabulary)
     if position := checkpoint.get(type(data).__qualname__):
         data.load_state_dict(position)
-    if trainer.max_epochs is not None and 0 <= trainer.max_epochs < checkpoint["epoch"]:
+    if trainer.max_epochs is not None and 0 <= trainer.max_epochs < (position or checkpoint)["epoch"]:
         raise ValueError(f"The checkpoint is past trainer.max_epochs={trainer.max_epochs}. Raise it to go on.")
-    # The checkpoint's learning rate and temperature would overwrite new ones without a word.
-    if (saved := checkpoint["meds"]["config"]) and (changed := differences(saved, settings, "model.", "loss.")):
-        raise ValueError(f"A resumed run keeps its model and loss. The checkpoint has {changed}.")
-    if not saved:  # then only the weights can say whether it is the same model
+    if not checkpoint["meds"]["config"]:  # then only the weights can say whether it is the same model
         model.load_state_dict(checkpoint["state_dict"])
 
 
-def differences(saved: dict[str, Any], given: dict[str, Any], *prefixes: str) -> str:
-    """The settings under `prefixes` that differ, as part of a sentence."""
-    old, new = dict(_leaves(saved)), dict(_leaves(given))
-    return ", ".join(
-        f"{key}={old.get(key, 'null')} (now {new.get(key, 'null')})"
+def check_changes(saved: dict[str, Any], settings: dict[str, Any], given: set[str]) -> str:
+    """Refuse the changes that would make it another run unawares, and return the others as part of a sentence."""
+    changes = differences(saved, settings) if saved else {}
+    if fixed := [text for key, text in changes.items() if key.startswith(_FIXED) and key not in FREE]:
+        raise ValueError(
+            f"A resumed run keeps its model, loss, seed and views. The checkpoint has {', '.join(fixed)}. "
+            "Repeat the overrides of its run."
+        )
+    unasked = [changes[key] for keys in _ON_REQUEST if given.isdisjoint(keys) for key in keys if key in changes]
+    if unasked:
+        raise ValueError(
+            f"The checkpoint has {', '.join(unasked)}, which changes the result. "
+            "Give the value that you mean on the command line."
+        )
+    return ", ".join(text for key, text in changes.items() if not key.startswith(_UNSAID + _UNSAID_OF_TRAINER))
+
+
+def differences(saved: dict[str, Any], settings: dict[str, Any]) -> dict[str, str]:
+    """Each key that differs, and the words for it."""
+    old, new = ({key: value for key, value in leaves(node) if value is not None} for node in (saved, settings))
+    return {
+        key: f"{key}={old.get(key, 'null')} (now {new.get(key, 'null')})"
         for key in sorted(old.keys() | new.keys())
-        if key.startswith(prefixes) and key not in _FREE and old.get(key) != new.get(key)
-    )
-
-
-def _leaves(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in node.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        elif value is not None:
-            yield f"{prefix}{name}", value
+        if old.get(key) != new.get(key)
+    }

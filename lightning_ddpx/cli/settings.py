@@ -1,29 +1,16 @@
 """Turn config nodes into objects, and their faults into one-line messages."""
 
 import typing
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from types import UnionType
 from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from omegaconf.errors import OmegaConfBaseException
+
+from lightning_ddpx.cli.exits import FAULTS
 
 _FILLED_IF_NULL = ("data.root", "model.scheduler.total_steps")
-_FAULTS = (ValueError, TypeError, OSError, ImportError, RuntimeError, MisconfigurationException, OmegaConfBaseException)
-
-
-@contextmanager
-def user_errors() -> Iterator[None]:
-    """Exit with a message in place of a traceback. Only for the work that comes before any rank starts."""
-    try:
-        yield
-    except KeyError as error:
-        raise SystemExit(f"lightning-ddpx: the key {error} is needed, but is missing.") from error
-    except _FAULTS as error:
-        raise SystemExit(f"lightning-ddpx: {error}") from error
 
 
 def build(key: str, node: Any, **objects: Any) -> Any:
@@ -34,8 +21,10 @@ def build(key: str, node: Any, **objects: Any) -> Any:
     target = bind(key, {name: value for name, value in node.items() if name not in objects})
     try:
         return target(**objects)
-    except _FAULTS as error:
-        raise ValueError(f"{key}: {error}") from error
+    except (KeyError, *FAULTS) as error:
+        if node["_target_"].startswith(("lightning_ddpx.", "lightning.", "torch.")):
+            raise ValueError(f"{key}: {error}") from error
+        raise ValueError(f"{key}: {type(error).__name__}: {error} (HYDRA_FULL_ERROR=1 shows the traceback)") from error
 
 
 def bind(key: str, node: dict[str, Any]) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from datetime import timedelta
 import polars as pl
 import pytest
 import torch
+from omegaconf import OmegaConf
 
 from lightning_ddpx.meds import LabelWindows, PooledEncoder, Vocabulary
 from tests.meds.folders import real_folder
@@ -84,7 +85,7 @@ def test_classes_that_a_checkpoint_names_are_not_imported(run, refusal, pretrain
     stamp = json.loads(pl.read_parquet_metadata(folder / "embeddings.parquet")["lightning_ddpx"])
     assert (stamp["format_version"], stamp["data"]["rows"]) == (1, 400)
 
-    assert "keeps its model and loss" in refusal(*task[1:], "ckpt_path=x.ckpt")
+    assert "keeps its model, loss" in refusal(*task[1:], "ckpt_path=x.ckpt")
     checkpoint["meds"]["encoder"]["kind"] = "named.Thing"
     torch.save(checkpoint, tmp_path / "x.ckpt")
     assert "nothing is imported because a file names it" in refusal(*task, "ckpt_path=x.ckpt")
@@ -97,12 +98,34 @@ def test_classes_that_a_checkpoint_names_are_not_imported(run, refusal, pretrain
         ("model.encoder.width=64", "model.encoder.width=32 (now 64)"),
         ("model=transformer", "The encoder comes from the checkpoint"),
         ("trainer.limit_predict_batches=1", "would leave rows out"),
+        ("experiment=physionet2012", "model.encoder.decay_hours=null (now 6), model.encoder.width=32 (now 512)"),
+        ("strategy=ddp trainer.accelerator=cpu data.batch_size=400", "a batch for each of its 2 ranks"),
+        ("trainer.use_distributed_sampler=false trainer.accelerator=cpu", "every rank encode every row"),
         ("data.labels=nowhere", "nowhere do not exist"),
     ],
 )
 def test_settings_that_cannot_hold(refusal, pretrained, labelled, override, expected):
     task = ["task=embed", f"ckpt_path='{pretrained.checkpoint_path}'", f"data.root={labelled[0]}"]
-    assert expected in refusal(*task, override)
+    assert expected in refusal(*task, *override.split())
+
+
+def test_the_record_has_the_checkpoints_model_and_an_experiments_max_events(run, pretrained, small_cohort, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment/short.yaml").write_text("# @package _global_\ndata: {max_events: 7}")
+    task = ["task=embed", f"ckpt_path='{pretrained.checkpoint_path}'", f"data.root={small_cohort}", "trainer.devices=1"]
+    done = run("--config-dir", tmp_path, "experiment=short", *task)
+    assert "60 thinned to data.max_events=7" in done.output and "was 4096 in pre-training" in done.output
+    record = OmegaConf.load(done.folder / "embed_config.yaml")
+    assert (record.model.encoder.width, record.data.max_events) == (32, 7)
+
+
+def test_weights_that_are_not_finite_get_a_message(embed, pretrained, small_cohort, tmp_path):
+    checkpoint = pretrained.checkpoint
+    for tensor in checkpoint["state_dict"].values():
+        tensor.fill_(torch.nan)
+    torch.save(checkpoint, tmp_path / "x.ckpt")
+    with pytest.raises(SystemExit, match="NaN or infinity for 60 of 60 rows"):
+        embed(small_cohort, f"ckpt_path={tmp_path}/x.ckpt")
 
 
 def test_all_three_tasks_on_the_mimic_demo(run):

@@ -1,13 +1,15 @@
 """Help, loggers, and a user's own config folder. test_runs.py has the sweep."""
 
 import shutil
+from pathlib import Path
+from types import SimpleNamespace
 
 import polars as pl
 import pytest
 import torch
 
 from lightning_ddpx.cli import main
-from lightning_ddpx.cli.app import config_dir
+from lightning_ddpx.cli.config_files import config_dir
 from lightning_ddpx.cli.overrides import quote_paths
 from tests.cli.conftest import OWN_CONFIGS, command_here
 
@@ -78,3 +80,26 @@ def test_a_module_of_ones_own_trains_on_two_ranks_as_on_one(run, refusal, small_
 def test_settings_that_a_task_does_not_use_are_named(run, exact, one_rank):
     embedded = run("task=embed", *exact, "trainer.devices=1", f"ckpt_path='{one_rank.checkpoint_path}'")
     assert "Not used by task=embed: trainer.max_epochs\n" in embedded.output
+
+
+def test_a_bug_in_ones_own_encoder_has_a_traceback_on_request(refusal, small_cohort, tmp_path, monkeypatch):
+    settings = [
+        *OWN_CONFIGS,
+        "model=own_encoder",
+        "model.encoder._target_=own_parts.Buggy",
+        f"data.root={small_cohort}",
+    ]
+    assert "KeyError: 'oops' (HYDRA_FULL_ERROR=1 shows" in refusal(*settings)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    with pytest.raises(ValueError, match="oops") as caught:
+        command_here(tmp_path, *settings)
+    assert isinstance(caught.value.__cause__, KeyError)
+
+
+def test_a_sweep_makes_no_folder_before_a_job_has_checked_it(tmp_path, monkeypatch):
+    jobs = []
+    monkeypatch.setattr("subprocess.run", lambda line: jobs.append(line[-1]) or SimpleNamespace(returncode=0))
+    command_here(tmp_path, "-m", "data.root=.", "seed=0,1")
+    first, second = (Path(job.removeprefix("output_dir=").strip("'")) for job in jobs)
+    assert (first.parents[1], first.name, second) == (tmp_path / "multirun", "0", first.with_name("1"))
+    assert not list(tmp_path.iterdir())

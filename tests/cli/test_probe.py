@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -32,6 +33,7 @@ def test_it_reports_three_kinds_of_features_and_writes_what_it_scored(probe, lab
     assert all(score["low"] < score["value"] < score["high"] for score in by_key.values())
     assert by_key["held_out", 320, "pretrained"]["value"] > 0.7
     assert done.output.count("held_out, with 95% intervals") == 1
+    assert "WARNING" not in done.output and json.loads((done.folder / "probe.json").read_text())["warnings"] == []
     assert (done.folder / "probe.png").read_bytes().startswith(b"\x89PNG")
 
     predictions = pl.read_parquet(done.folder / "predictions/held_out.parquet")
@@ -53,6 +55,15 @@ def test_held_out_labels_are_not_needed_unless_asked_for(probe, labelled, tmp_pa
     assert [path.name for path in (done.folder / "predictions").iterdir()] == ["tuning.parquet"]
     with pytest.raises(SystemExit, match="40 rows have none"):
         probe(f"data.labels={tmp_path}", "probe.held_out=true")
+
+
+def test_another_train_split_is_said_beside_the_scores(probe, labelled, tmp_path):
+    path = shutil.copytree(labelled[0], tmp_path / "meds") / "metadata/subject_splits.parquet"
+    pl.read_parquet(path).with_columns(pl.col("split").reverse()).write_parquet(path)
+    done, _ = probe(f"data.root={tmp_path}/meds", "probe.fractions=[1]")
+    report = json.loads((done.folder / "probe.json").read_text())
+    assert report["same_train_split"] is False and "may have seen the subjects" in report["warnings"][0]
+    assert f"WARNING: {report['warnings'][0]}" in done.output
 
 
 def test_the_untrained_baseline_is_the_encoder_that_training_began_with(probe, run, labelled):

@@ -8,9 +8,10 @@ from hydra import compose, initialize_config_dir
 from lightning.pytorch import Trainer
 from omegaconf import OmegaConf
 
-from lightning_ddpx.cli.app import config_dir
 from lightning_ddpx.cli.assemble import build_data, build_model, build_trainer, check_schedule
 from lightning_ddpx.cli.checkpoints import LastCheckpoint
+from lightning_ddpx.cli.config_files import config_dir
+from lightning_ddpx.cli.resume import check_changes
 from lightning_ddpx.cli.settings import check_types
 from lightning_ddpx.meds import write_synthetic_cohort
 
@@ -76,6 +77,13 @@ def test_the_default_length_does_not_cut_max_steps_short():
         ("data/views=around_code", "data.views.code"),
         ("data/views=around_code data.views.code=NOTHING", "matches the start of no code"),
         ("data.cache_dir=/dev/null/cache", "cannot write the cache"),
+        ("task=probe data.labels=x +probe.seed=5", "probe.seed would have no effect"),
+        ("+model.encoder.vocabulary_size=5", "vocabulary_size would have no effect"),
+        ("task=embed data.labels=", "data.labels is empty"),
+        ("output_dir=", "output_dir is empty"),
+        ("data.root=. output_dir=../elsewhere logger.save_dir=logs", "logger.save_dir ("),
+        ("experiment=physionet2012 model=transformer", "experiment=physionet2012 sets model.encoder.decay_hours"),
+        ("experiment=icu_stays data/views=random_subsets", "add '~data.views.between' '~data.views.unit'"),
         ("seed=x", "seed"),
         ("seed=-1", "seed must be"),
         ("data.batch_size=many", "data.batch_size='many' is not valid. It takes int"),
@@ -118,8 +126,27 @@ def test_checkpoints_that_cannot_be_resumed(refusal, exact, one_rank, tmp_path):
     other = write_synthetic_cohort(tmp_path / "other", subjects=60, seed=1)
     assert "another vocabulary" in refusal(*resume, f"data.root={other}")
     assert "model.optimizer.lr=0.002 (now 0.1)" in refusal(*resume, "model.optimizer.lr=0.1")
+    assert "seed=0 (now 1)" in refusal(*resume, "seed=1")
     assert "past trainer.max_epochs=0" in refusal(*resume, "trainer.max_epochs=0")
     (tmp_path / "cut.ckpt").write_bytes(one_rank.checkpoint_path.read_bytes()[:5000])
     assert "damaged" in refusal("ckpt_path=cut.ckpt")
     torch.save({"state_dict": {}}, tmp_path / "foreign.ckpt")
     assert "not a checkpoint of MEDS" in refusal("ckpt_path=foreign.ckpt")
+
+
+def test_a_resume_changes_the_result_only_on_request():
+    saved = settings_for("output_dir=first")
+
+    def changes(override, typed=True):
+        return check_changes(
+            saved, settings_for("output_dir=second", override), {override.split("=")[0]} if typed else set()
+        )
+
+    for override in ("data.views.drop_code=0.5", "data/views=random_subsets", "data.max_events=9"):
+        with pytest.raises(ValueError, match="keeps its model, loss, seed and views"):
+            changes(override)
+    for override in ("trainer.max_epochs=3", "data.batch_size=9", "trainer.precision=64"):
+        with pytest.raises(ValueError, match="changes the result"):
+            changes(override, typed=False)
+    assert changes("trainer.max_epochs=3") == "trainer.max_epochs=null (now 3)"
+    assert changes("strategy.backend=gloo", typed=False) == "strategy.backend=auto (now gloo)"

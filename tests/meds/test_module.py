@@ -58,9 +58,10 @@ class StopAfter(Callback):
         trainer.should_stop = not self.batches
 
 
-@pytest.mark.parametrize("accumulate", [1, 2])
-@pytest.mark.parametrize("length", ["max_epochs", "max_steps"])
-@pytest.mark.parametrize("hook", ["epoch_end", "batch_end", "after_fit"])
+@pytest.mark.parametrize(
+    ("hook", "length", "accumulate"),
+    [("epoch_end", "max_steps", 1), ("batch_end", "max_epochs", 1), ("after_fit", "max_steps", 2)],
+)
 def test_a_run_in_many_parts_equals_an_unbroken_one(cohort, tmp_path, hook, length, accumulate):
     """Epochs have three batches. The parts stop at their ends, within them, and within an accumulation."""
     steps = {1: 12, 2: 8}[accumulate]

@@ -86,7 +86,10 @@ def test_fractions_are_stratified_nested_and_keep_both_classes():
 
 
 def test_labels_that_cannot_be_scored(task):
-    _, table = task
+    table = task[1].with_columns(prediction_time=0)
+    torn = pl.concat([table, table.head(1), table.tail(1).with_columns(~pl.col("boolean_value"))])
+    with pytest.raises(ValueError, match=r"1 prediction times are labelled both true and false.* subject 599"):
+        probe().check_labels(torn, "there")
     with pytest.raises(ValueError, match="there: the tuning split has 200 labels, of which 0 are true"):
         probe().check_labels(table.with_columns(pl.col("boolean_value") & (pl.col("split") != "tuning")), "there")
     with pytest.raises(ValueError, match="600 rows have none"):

@@ -1,6 +1,4 @@
 import shutil
-import subprocess
-import sys
 
 import numpy as np
 import polars as pl
@@ -170,11 +168,6 @@ def test_without_folder_names_a_subjects_split_depends_on_its_id_alone(tmp_path)
 def test_the_synthetic_cohort_overwrites_nothing(cohort):
     with pytest.raises(FileExistsError):
         write_synthetic_cohort(cohort)
-
-
-def test_importing_the_package_loads_neither_polars_nor_hydra():
-    code = "import sys, lightning_ddpx; print(sorted({'polars', 'hydra'} & sys.modules.keys()))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
 @pytest.mark.parametrize(

@@ -28,9 +28,22 @@ class TwoBags(ContrastiveModule):
 
 
 class Kill(Callback):
-    def __init__(self, step):
-        self.step = step
+    def __init__(self, step, name="SIGKILL"):
+        self.step, self.signal = step, signal.Signals[name]
 
     def on_before_optimizer_step(self, trainer, *_):
         if trainer.global_step == self.step:
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), self.signal)
+
+
+class Spoil(Callback):
+    """Only the last rank's weights go bad, as a shard's may."""
+
+    def on_train_batch_end(self, trainer, module, *_):
+        if trainer.global_step == 6 and trainer.global_rank == trainer.world_size - 1:
+            module.head[1].bias.data.fill_(float("inf"))
+
+
+class Buggy(nn.Module):
+    def __init__(self, vocabulary_size, width):
+        raise KeyError("oops")
