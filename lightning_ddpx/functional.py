@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sized
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +16,8 @@ from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.data.sharding import without_padding
 from lightning_ddpx.sharding.clipping import clip_by_norm
 from lightning_ddpx.sharding.embedding import DistEmbedding, shards_in
-from lightning_ddpx.sharding.state import move_state
+from lightning_ddpx.sharding.shard import split_tables
+from lightning_ddpx.sharding.state import move_state, own_state, whole_state
 from lightning_ddpx.sync.batchnorm import has_batch_norm, synchronize_batch_norm
 from lightning_ddpx.sync.replicas import Inventory, check_same_tensors
 from lightning_ddpx.sync.stragglers import average_straggler
@@ -27,6 +29,8 @@ __all__ = [
     "device",
     "get_dataset_sampler",
     "has_batch_norm",
+    "load_optimiser_state",
+    "optimiser_state",
     "optimiser_to",
     "seed_generators",
     "to",
@@ -78,6 +82,17 @@ def optimiser_to(optimiser: Optimizer, device: str | torch.device) -> None:
     """Move the optimiser's state, however nested. Step counters move only if it is fused or capturable."""
     for parameter in optimiser.state:
         move_state(optimiser, parameter, torch.device(device))
+
+
+def optimiser_state(optimiser: Optimizer) -> dict[str, Any]:
+    """Its `state_dict` with all rows of a `DistEmbedding`. Every rank must call it, and rank 0 gets the one to save."""
+    team = find_team()
+    return optimiser.state_dict() if team is None else whole_state(team, optimiser, split_tables(), is_sharded=False)
+
+
+def load_optimiser_state(optimiser: Optimizer, state: dict[str, Any]) -> None:
+    """Load what `optimiser_state` gave on any number of ranks, or a plain model's. Each rank takes its own rows."""
+    optimiser.load_state_dict(own_state(state, optimiser, split_tables(), foreign=()))
 
 
 def to(

@@ -1,5 +1,6 @@
 """Checks that a module's gradients on several ranks are those of one process."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
@@ -27,7 +28,8 @@ def assert_matches_single_process(
 ) -> None:
     """Take one training step on `batch` in one CPU process and on `world_size`, and compare every gradient.
 
-    Dropout layers are switched off and batch norm is synchronised, since both differ between ranks by design.
+    Dropout is switched off and batch norm is synchronised, since both differ between ranks by design. It warns if the
+    step is right only as long as no rank has run out of batches.
 
     Args:
         build: Makes a LightningModule, or a plain module whose `forward(batch)` returns the loss.
@@ -49,7 +51,9 @@ def assert_matches_single_process(
     parts = list((split or _deal)(batch, world_size))
     if len(parts) != world_size:
         raise ValueError(f"split returned {len(parts)} parts for {world_size} ranks.")
-    want, got = gradients_of(build, [[batch], parts], dtype, timeout)
+    want, got, with_dry_rank = gradients_of(build, [[batch], parts, [*parts, None]], dtype, timeout)
+    if isinstance(want, str) or isinstance(got, str):
+        raise RuntimeError(f"The training step failed.\n{got}")
     if all(gradient is None for gradient in want.values()):
         raise AssertionError("No parameter got a gradient in one process, so there is nothing to compare.")
     tolerance = (1e-8 if dtype == torch.float64 else 1e-3) if tolerance is None else tolerance
@@ -60,6 +64,13 @@ def assert_matches_single_process(
                 f"The ranks held {sorted(sizes)} rows, and weigh the same: a mean over local rows is then off."
             )
         raise AssertionError("\n".join([f"The gradients on {world_size} ranks are not those of one process.", *lines]))
+    if isinstance(with_dry_rank, str) or _compare(with_dry_rank, want, world_size, tolerance):
+        warnings.warn(
+            "The gradients are right while every rank has a batch. But once one has none, as can happen at the end of "
+            f"an epoch, {'the step fails' if isinstance(with_dry_rank, str) else 'they are wrong'}. Use our "
+            "collectives and local_rows, and not the rank or the number of ranks, or set drop_last=True.",
+            stacklevel=2,
+        )
 
 
 def _deal(batch: Any, world_size: int) -> list[Any]:

@@ -48,6 +48,7 @@ def test_a_raw_all_reduce_is_caught_in_a_plain_module():
         assert_matches_single_process(lambda: RawAllReduce(5, 3), BATCH, world_size=4)
 
 
+@pytest.mark.filterwarnings("error:The gradients are right")
 def test_right_code_passes_with_ragged_ranks_dropout_and_batch_norm():
     class Right(ContrastiveModule):
         def __init__(self):
@@ -63,3 +64,13 @@ def test_right_code_passes_with_ragged_ranks_dropout_and_batch_norm():
 def test_an_error_in_the_step_is_passed_on():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         assert_matches_single_process(lambda: RawAllReduce(4, 3), BATCH)
+
+
+class ScaledByRanks(nn.Linear):
+    def forward(self, batch):
+        return nn.functional.dropout(super().forward(batch["a"])).square().sum() * dist.get_world_size() / 8
+
+
+def test_a_loss_that_is_right_only_while_all_ranks_have_a_batch_is_warned_of():
+    with pytest.warns(UserWarning, match="once one has none.*they are wrong"):
+        assert_matches_single_process(lambda: ScaledByRanks(5, 3), BATCH)

@@ -51,6 +51,8 @@ def local_rows(tensor: Tensor, group: dist.ProcessGroup | None = None) -> slice:
         return slice(0, len(torch.atleast_1d(tensor)))
     agreed = announce(team, "local_rows", _as_rows(tensor))
     check_alike("local_rows", agreed, ragged=True)
+    if team.is_filler:  # its batch is like the first rank's that has one, and the user's code needs as many rows
+        return slice(0, min(len(_as_rows(tensor)), sum(agreed.counts)))
     start = sum(agreed.counts[: team.rank])
     return slice(start, start + agreed.counts[team.rank])
 

@@ -1,5 +1,8 @@
 """Finds the team of a process group, so that nothing which is copied or pickled has to hold one."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 import torch.distributed as dist
 
@@ -10,6 +13,18 @@ DEFAULT_TIMEOUT_SECONDS = 1800.0
 
 # For each group: its teams with and without shared memory, the one in use last.
 _TEAMS: dict[dist.ProcessGroup, dict[bool, Team]] = {}
+_alone = False
+
+
+@contextlib.contextmanager
+def working_alone(condition: bool = True) -> Iterator[None]:
+    """In here, calls that name no group do not find the default one."""
+    global _alone
+    before, _alone = _alone, _alone or condition
+    try:
+        yield
+    finally:
+        _alone = before
 
 
 def check_backend(backend: str, device: torch.device | None = None) -> None:
@@ -24,6 +39,8 @@ def check_backend(backend: str, device: torch.device | None = None) -> None:
 
 def find_team(group: dist.ProcessGroup | None = None) -> Team | None:
     """The team in use on `group`, made if this is its first call. None if this process works alone."""
+    if _alone and group is None:
+        return None
     teams = _TEAMS.get(group or dist.group.WORLD) if _TEAMS else None  # type: ignore[arg-type]
     return next(reversed(teams.values())) if teams else connect(group)
 
@@ -31,7 +48,7 @@ def find_team(group: dist.ProcessGroup | None = None) -> Team | None:
 def connect(group: dist.ProcessGroup | None = None, backend: str = "auto", timeout: float | None = None) -> Team | None:
     """Like `find_team`, and makes `backend` the one that later calls on `group` use."""
     check_backend(backend)
-    if not (dist.is_available() and dist.is_initialized()):
+    if not (dist.is_available() and dist.is_initialized()) or (_alone and group is None):
         return None
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"Rank {dist.get_rank()} is not a member of the process group that it passed.")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 
 _INLINE_BYTES = 4096
@@ -21,7 +22,14 @@ def dumps(value: Any) -> bytes:
 
 def broadcast_bytes(team: Team, call: str, data: bytes, source: int) -> bytes:
     mine = None if team.rank != source else data if len(data) <= _INLINE_BYTES else len(data)
-    announced = team.exchange(call, mine, f"from rank {source}")[source]
+    return receive_bytes(team, call, team.exchange(call, mine, f"from rank {source}"), data)
+
+
+def receive_bytes(team: Team, call: str, facts: list[Any], data: bytes = b"") -> bytes:
+    """Finish an announced broadcast, of which only the source has `data`."""
+    if (source := next((rank for rank, fact in enumerate(facts) if fact is not None), None)) is None:
+        raise RankError(f"{call}: the rank that should send has no batch in this step, and so has not made the call.")
+    announced = facts[source]
     if isinstance(announced, bytes):
         return announced
     received = bytearray(data) if team.rank == source else bytearray(announced)

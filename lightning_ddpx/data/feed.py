@@ -4,11 +4,14 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+
 from lightning_ddpx.comm.objects import broadcast_bytes, dumps
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 
 Item = tuple[Any, int, int]  # a batch, its index, and its loader's index
+_AS_BEFORE = b"."  # no pickle is this short
 IDLE = object()  # the batch of a rank that sits an evaluation step out
 
 
@@ -26,7 +29,7 @@ class Feed:
         self._held: tuple[Item | None, bool] | None = None
         self._idle = False
         self._fillers: bytes | None = None
-        self._lent = False
+        self._lent_shapes: list[Any] | None = None
         self._last_batch: Any = None
 
     def next_to_train(self) -> Item:
@@ -42,8 +45,7 @@ class Feed:
         if has_batch:
             self._last_batch = batch
         if 0 < len(self.active) < self._team.size:
-            if not self._lent:
-                self._borrow(batch)
+            self._borrow(batch)
             if not has_batch:  # a fresh copy each time, since a step may change its batch
                 batch = self._last_batch if self._fillers is None else pickle.loads(self._fillers)
                 if batch is None:
@@ -73,10 +75,18 @@ class Feed:
         return [vote[1:] for vote in votes]
 
     def _borrow(self, batch: Any) -> None:
-        self._lent, data = True, b""
-        if self._team.rank == self.active[0]:
+        """A filler has the shapes of the first active rank's batch, which is sent again only when they change."""
+        shapes, data = None, _AS_BEFORE
+        if self._team.rank == self.active[0] and (shapes := list(map(_shape, tree_leaves(batch)))) != self._lent_shapes:
             try:
                 data = dumps(batch)
             except (pickle.PicklingError, TypeError, AttributeError):
                 data = b""  # then each rank repeats a batch of its own
-        self._fillers = broadcast_bytes(self._team, "lending a batch", data, self.active[0]) or None
+        self._lent_shapes = shapes
+        if (data := broadcast_bytes(self._team, "lending a batch", data, self.active[0])) != _AS_BEFORE:
+            self._fillers = data or None
+
+
+def _shape(leaf: Any) -> Any:
+    """For an object that cannot be looked into, something that equals nothing else."""
+    return None if leaf is None or isinstance(leaf, str | bytes | int | float) else getattr(leaf, "shape", object())

@@ -5,8 +5,9 @@ import copy
 import hashlib
 import pickle
 import random
+import warnings
 from collections import Counter
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ class ShardSampler(DistributedSampler):
     All ranks build it, and call `set_epoch`, together.
     """
 
-    def __init__(self, source: Any, seed: int, epoch: int, whole_batches_of: int | None = None) -> None:
+    def __init__(self, source: Any, seed: int | None, epoch: int, whole_batches_of: int | None = None) -> None:
         if not isinstance(source, Sized):
             raise TypeError(
                 f"{type(source).__name__} has no __len__, so it cannot be shared out between ranks. Add one, or share "
@@ -41,6 +42,8 @@ class ShardSampler(DistributedSampler):
         self.rank, self.num_replicas = (0, 1) if team is None else (team.rank, team.size)
         self.source: Any = source
         self._multiple_of = whole_batches_of * self.num_replicas if whole_batches_of else 1
+        if seed is None:  # as under ddp: a plain shuffle has a fixed seed, and other samplers follow torch's
+            seed = 0 if type(source) is RandomSampler else torch.initial_seed()
         generators = [getattr(part, "generator", None) for part in _layers(source)]
         seed = next((one.initial_seed() for one in generators if isinstance(one, torch.Generator)), seed)
         self.seed = seed if team is None else team.exchange("sharing out a loader", seed)[0]
@@ -89,16 +92,20 @@ class _Unpadded(DistributedSampler):
 
     def __init__(self, padded: DistributedSampler) -> None:
         vars(self).update(vars(padded))
-        self._size = len(self.dataset)  # type: ignore[arg-type]
+        self._padded, self._size = padded, len(self.dataset)  # type: ignore[arg-type]
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._padded.set_epoch(epoch)
 
     def __len__(self) -> int:
         return min(self.num_samples, len(range(self.rank, self._size, self.num_replicas)))
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(list(super().__iter__())[: len(self)])
+        return iter(list(self._padded)[: len(self)])
 
 
-def shard_loader(loader: DataLoader, seed: int, epoch: int) -> DataLoader:
+def shard_loader(loader: DataLoader, seed: int | None, epoch: int) -> DataLoader:
     """A copy of `loader` that yields this rank's share, unless it is a stream or has been shared out already."""
     if isinstance(loader.dataset, IterableDataset) or _distributed_sampler(loader):
         return loader
@@ -113,9 +120,21 @@ def shard_loader(loader: DataLoader, seed: int, epoch: int) -> DataLoader:
     return _with_sampler(loader, ShardSampler(batches.sampler, seed, epoch, size))
 
 
-def unpad_loader(loader: DataLoader) -> DataLoader:
+def unpad_loader(loader: DataLoader, like_torchs: Sequence[Any] = ()) -> DataLoader:
+    """`like_torchs` are subclasses that iterate in a way of their own, but pad as `DistributedSampler` does."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    return _with_sampler(loader, _Unpadded(sampler)) if type(sampler) is DistributedSampler else loader
+    if not isinstance(sampler, DistributedSampler) or isinstance(sampler, ShardSampler | _Unpadded):
+        return loader
+    if any(type(sampler).__iter__ is kind.__iter__ for kind in (DistributedSampler, *like_torchs)):
+        return _with_sampler(loader, _Unpadded(sampler))
+    total, size = getattr(sampler, "total_size", 0), len(getattr(sampler, "dataset", ()))
+    if 0 < size < total == len(sampler) * sampler.num_replicas:
+        warnings.warn(
+            f"{type(sampler).__name__} seems to pad {size} samples to {total}, in a way of its own, so some count "
+            "twice. Without a sampler, each counts once.",
+            stacklevel=2,
+        )
+    return loader
 
 
 def without_padding(sampler: DistributedSampler) -> DistributedSampler:

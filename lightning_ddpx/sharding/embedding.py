@@ -3,7 +3,7 @@
 import math
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from lightning_ddpx.comm.groups import check_backend, connect, find_team
 from lightning_ddpx.sharding.cache import RowCache
+from lightning_ddpx.sharding.guards import CopyWatch, warn_if_used_directly, watch_optimizers
 from lightning_ddpx.sharding.partition import Partition, check_layout
 from lightning_ddpx.sharding.pending import PendingRows
 from lightning_ddpx.sharding.problems import attempt, together
@@ -64,7 +65,7 @@ class DistEmbedding(nn.Module):
         sparse: bool = False,
     ) -> None:
         super().__init__()
-        self.name = name
+        self.name, self._copies = name, CopyWatch()
 
         def build() -> None:
             source = open_source(src, shape, dtype)
@@ -77,6 +78,8 @@ class DistEmbedding(nn.Module):
                 raise ValueError(f"padding_idx={padding_idx} is out of range for a table of {rows} rows.")
             if cache_policy is not None and (type(cache_policy) is not int or cache_policy < 1):
                 raise ValueError(f"cache_policy must be the number of rows to cache, or None, not {cache_policy!r}.")
+            if not isinstance(sparse, bool):
+                raise ValueError(f"sparse must be True or False, not {sparse!r}.")
             padding = None if padding_idx is None else padding_idx % rows
             source = replace(source, zero_row=padding) if isinstance(source, Random) else source
             trainable = source.dtype.is_floating_point or source.dtype.is_complex
@@ -88,6 +91,7 @@ class DistEmbedding(nn.Module):
         # Whatever copies rank 0's state over the other ranks' rows also clears this, and so is found out.
         self.register_buffer("_not_rank_zero", torch.ones((), device="cpu"), persistent=False)
         self.shard_rows()
+        self._shard.may_repeat = self._shard.is_split and src is None
 
     @classmethod
     def from_tensor(cls, tensor: Tensor, device: str | torch.device = "cpu", **options: Any) -> "DistEmbedding":
@@ -131,12 +135,14 @@ class DistEmbedding(nn.Module):
         shard = self._ready()
         together(shard.team(), "load_from_global_tensor", lambda: self._check_rows(tensor, self.shape))
         self.weight.detach().copy_(self._own_rows(tensor))
+        self._was_loaded()
 
     def load_from_local_tensor(self, tensor: Tensor) -> None:
         """Every rank passes its own rows."""
         shard = self._ready()
         together(shard.team(), "load_from_local_tensor", lambda: self._check_rows(tensor, self.weight.shape))
         self.weight.detach().copy_(tensor.detach())
+        self._was_loaded()
 
     def get_local_tensor(self) -> Tensor:
         """This rank's rows, in ascending order of id, and not a copy."""
@@ -197,7 +203,8 @@ class DistEmbedding(nn.Module):
             team = connect(None, "shm") or team
         source = weight.source if isinstance(weight, PendingRows) else InMemory.of(weight)
         facts = f"shape {tuple(self.shape)}, {self.dtype}, {self.device.type}, backend={shard.backend!r}, "
-        facts += f"partition_book={self._book}, round_robin_size={self._block}, sparse={shard.sparse}"
+        facts += f"partition_book={self._book}, round_robin_size={self._block}, sparse={shard.sparse}, "
+        facts += f"padding_idx={shard.padding_idx}"
         told = team.exchange("splitting a DistEmbedding", (facts, getattr(source, "seed", None), shard.next_number()))
         for rank, (theirs, _, _) in enumerate(told):
             if theirs != told[0][0]:
@@ -215,6 +222,7 @@ class DistEmbedding(nn.Module):
             weight.fill(rows)
         weight.grad, weight.data = None, rows
         shard.split(partition, team.rank, max(number for _, _, number in told), self.name)
+        watch_optimizers()
 
     def extra_repr(self) -> str:
         name = "" if self.name is None else f"name={self.name!r}, "
@@ -244,6 +252,10 @@ class DistEmbedding(nn.Module):
                 f"The rows are {rows.dtype} of shape {tuple(rows.shape)}, but must be {self.dtype} of {tuple(shape)}."
             )
 
+    def _was_loaded(self) -> None:
+        self._shard.may_repeat = False
+        self._copies.forget()
+
     def _own_rows(self, whole: Tensor) -> Tensor:
         partition, rank = self._shard.partition, self._shard.rank
         if partition.block:
@@ -265,7 +277,7 @@ class DistEmbedding(nn.Module):
         if keep_vars or not self._shard.is_split:
             super()._save_to_state_dict(destination, prefix, keep_vars)
         else:
-            destination[prefix + "weight"] = self._ready().whole()
+            destination[prefix + "weight"] = self._copies.watch(self._ready().whole())
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: dict, *rest: Any) -> None:
         key, errors = prefix + "weight", rest[-1]
@@ -274,6 +286,7 @@ class DistEmbedding(nn.Module):
                 errors.append(f"{key} is {tuple(whole.shape)} on {whole.device}, not the table's {tuple(self.shape)}.")
                 return
             state_dict = {**state_dict, key: self._own_rows(whole)}
+            self._was_loaded()
         super()._load_from_state_dict(state_dict, prefix, {**metadata, "assign_to_params_buffers": False}, *rest)
 
 
@@ -287,6 +300,10 @@ class _Lookup(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None, None]:
         return ctx.shard.gradient(ctx.route, gradient), None, None, None, None
+
+
+def check_only_looked_up(loss: Tensor, tables: Container[int]) -> None:
+    warn_if_used_directly(loss, tables, _Lookup._backward_cls)  # type: ignore[attr-defined]
 
 
 def shards_in(module: nn.Module) -> dict[int, Shard]:

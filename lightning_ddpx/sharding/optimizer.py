@@ -3,15 +3,21 @@
 import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.separable import check_parameters_are_separable
+from lightning_ddpx.sharding.state import replicate_state
 from lightning_ddpx.sharding.weights import Weights, weights_of
+
+# Optimizers whose sharded run is over, with the hook that keeps each from stepping on a part of its state.
+_PARTIAL: "weakref.WeakKeyDictionary[Optimizer, RemovableHandle]" = weakref.WeakKeyDictionary()
 
 
 def choose_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
@@ -21,6 +27,13 @@ def choose_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
         owners[position] = loads.index(min(loads))
         loads[owners[position]] += sizes[position]
     return owners
+
+
+def rejoin(team: Team, optimizer: Optimizer, tables: Container[int]) -> None:
+    """Make an optimizer whole again that an earlier run on these ranks has sharded."""
+    if (hook := _PARTIAL.pop(optimizer, None)) is not None:
+        hook.remove()
+        replicate_state(team, optimizer, tables)
 
 
 class ShardedOptimizers:
@@ -44,8 +57,6 @@ class ShardedOptimizers:
         if id(optimizer) in self._foreign:
             return
         check_parameters_are_separable(optimizer)
-        if optimizer._optimizer_step_post_hooks:
-            raise ValueError("With shard_optimizer=True, a step post-hook would see only this rank's share updated.")
         self.foreign(optimizer)
         original, before = optimizer.step, vars(optimizer).get("step")
 
@@ -55,6 +66,7 @@ class ShardedOptimizers:
 
         vars(optimizer)["step"] = types.MethodType(step, optimizer)
         self._undo.callback(lambda: vars(optimizer).update(step=before) if before else vars(optimizer).pop("step"))
+        self._undo.callback(lambda: _PARTIAL.update({optimizer: optimizer.register_step_pre_hook(_refuse_to_step)}))
 
     def foreign(self, optimizer: Optimizer) -> list[Tensor]:
         """The parameters that other ranks step. Any that were added since the last call are dealt out first."""
@@ -66,9 +78,10 @@ class ShardedOptimizers:
                 alike = [one for one in new.values() if one.requires_grad == trainable]
                 self._deal([one for one in alike if id(one) not in self._split_already], self._loads[trainable])
             foreign = [one for one in parameters if self.owners.get(id(one), self._team.rank) != self._team.rank]
-            for parameter in foreign:  # Adagrad makes its state when it is built
-                optimizer.state.pop(parameter, None)
             self._foreign[id(optimizer)] = ids, foreign
+        if not set(map(id, optimizer.state)).isdisjoint(map(id, foreign)):  # it was loaded, or made ahead as by Adagrad
+            for parameter in foreign:
+                optimizer.state.pop(parameter, None)
         return foreign
 
     def close(self) -> None:
@@ -91,6 +104,8 @@ class ShardedOptimizers:
         self._undo.callback(weights.close)
 
     def _step(self, optimizer: Optimizer, step: Callable, closure: Callable[[], Any] | None, options: dict) -> Any:
+        if optimizer._optimizer_step_post_hooks:
+            raise ValueError("With shard_optimizer=True, a step post-hook would see only this rank's share updated.")
         hidden: list[tuple[Tensor, Tensor]] = []
         touched: set[int] = set()
         calls = 0
@@ -124,3 +139,10 @@ class ShardedOptimizers:
         for number in sorted(set().union(*self._team.exchange("the sharded optimizer's step", touched))):
             self._weights[number][0].share()
         return result
+
+
+def _refuse_to_step(*_: Any) -> None:
+    raise RuntimeError(
+        "Since a fit with shard_optimizer=True, this optimizer holds only one rank's share of its state. Only another "
+        "fit with ddpx on the same ranks can use it. Otherwise make a new one, and resume from a checkpoint."
+    )

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.assembly import assemble, wants_whole_tables
 from lightning_ddpx.sharding.cache import RowCache, fingerprints
@@ -19,9 +20,11 @@ from lightning_ddpx.sharding.problems import Problem, raise_first
 from lightning_ddpx.sharding.route import Route
 
 _READ, _WRITE, _ASSEMBLE = "a DistEmbedding lookup", "a write to a DistEmbedding", "a DistEmbedding's state_dict"
-_GRADIENT = f"the backward of {_READ}"
+_GRADIENT, _COMPARE = f"the backward of {_READ}", "a DistEmbedding's first lookup"
+_COMPARED_ROWS = 4
 _SHARDS: "weakref.WeakValueDictionary[str, Shard]" = weakref.WeakValueDictionary()
 _USES: Counter[str] = Counter()
+_ON_EVERY_RANK = "Each rank holds some rows of the table, so call state_dict() on every rank, and then save it on one."
 
 
 class _Request(NamedTuple):
@@ -41,6 +44,7 @@ class Shard:
         self.weight, self.backend, self.sparse, self.padding_idx = weight, backend, sparse, padding_idx
         self.partition, self.rank = Partition.of(rows, 1), 0
         self.cache: RowCache | None = None
+        self.may_repeat = False  # whether `nn.init` may have drawn the same rows on every rank
         self.key = ""  # the same on all ranks, which lets one that is elsewhere find the table that it is asked for
 
     @property
@@ -64,6 +68,8 @@ class Shard:
 
     def read(self, route: Route | None, problem: Problem, cached: bool) -> Tensor:
         """The rows of `route.ids`."""
+        if self.may_repeat:
+            self._compare(*self._request(_COMPARE, problem, [], False))
         return self._read(*self._request(_READ, problem, route.counts() if route else [], cached), route)
 
     def write(self, route: Route | None, problem: Problem, rows: Tensor | None) -> None:
@@ -86,12 +92,15 @@ class Shard:
         return self._gradient(team, requests, route.local[kept], gradient[kept] / (1 if team is None else team.givers))
 
     def whole(self) -> Tensor:
-        return self._whole(*self._request(_ASSEMBLE, None, [], wants_whole_tables()))
+        try:
+            return self._whole(*self._request(_ASSEMBLE, None, [], wants_whole_tables()))
+        except RankError as error:
+            raise RankError(f"{error}\n{_ON_EVERY_RANK}") from None
 
     def team(self) -> Team | None:
         if not self.is_split:
             return None
-        team, size = find_team(), len(self.partition.counts)
+        team, size = find_team(torch.distributed.group.WORLD), len(self.partition.counts)
         if team is None or (team.rank, team.size) != (self.rank, size):
             raise RuntimeError(
                 f"This DistEmbedding holds the rows of rank {self.rank} of {size}, and that process group is gone. "
@@ -148,6 +157,20 @@ class Shard:
         assert team is not None
         return assemble(team, self.partition, self.weight, [bool(request and request.flag) for request in requests])
 
+    def _compare(self, team: Team | None, _: Requests) -> None:
+        assert team is not None
+        self.may_repeat, first = False, self.weight.detach()[:_COMPARED_ROWS].cpu().contiguous()
+        counts = [min(count, _COMPARED_ROWS) for count in self.partition.counts]
+        parts = team.transport(first.device).gather(first, counts).split(counts)
+        # The first row may be padding.
+        rows = [part[1:] for part in parts if len(part) == _COMPARED_ROWS]
+        if len(rows) > 1 and torch.equal(rows[0], rows[1]) and len(rows[0].real.unique(dim=0)) == len(rows[0]):
+            raise ValueError(
+                f"The DistEmbedding '{self.key}' starts with the same rows on different ranks: once the process group "
+                "exists, nn.init draws only this rank's rows. Scale the standard normal values, as in "
+                "table.weight.data.mul_(0.02), or use table.load_from_global_tensor."
+            )
+
     def _send(self, team: Team | None, rows: Tensor, counts: list[list[int]]) -> Tensor:
         if team is None:
             return rows
@@ -167,6 +190,11 @@ class Shard:
             self.weight.backward(gradient)  # rather than adding to `grad`, so that the parameter's hooks run
 
 
+def split_tables() -> dict[int, Shard]:
+    """All of this process, by the id of their weight."""
+    return {id(shard.weight): shard for shard in _SHARDS.values()}
+
+
 def _zeros_like(weight: Tensor) -> Tensor:
     """NumPy asks for huge pages, so a fresh gradient costs a page fault for every 2 MiB and not every 4 KiB."""
     if not weight.is_cpu or not weight.numel():
@@ -176,7 +204,8 @@ def _zeros_like(weight: Tensor) -> Tensor:
 
 def _parse(call: str, facts: list[Any]) -> Requests:
     requests = [None if fields is None else _Request(*fields) for fields in facts]
-    raise_first(f"In {call}", [request and request.problem for request in requests])
+    key = next(request.key for request in requests if request)
+    raise_first(f"In {call}" + (f" ({key})" if key else ""), [request and request.problem for request in requests])
     return requests
 
 
@@ -201,7 +230,8 @@ for _call, _finish in (
     (_WRITE, Shard._serve_write),
     (_GRADIENT, Shard._serve_gradient),
     (_ASSEMBLE, Shard._whole),
+    (_COMPARE, Shard._compare),
 ):
     Team.stand_ins[_call] = partial(_serve, _call, _finish)
-Team.requests |= {_READ, _ASSEMBLE}
+Team.requests |= {_READ, _ASSEMBLE, _COMPARE}
 Team.gradient_requests |= {_GRADIENT}

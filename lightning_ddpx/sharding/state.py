@@ -9,12 +9,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from lightning_ddpx.comm.objects import collect_bytes, dumps
+from lightning_ddpx.comm.objects import broadcast_bytes, collect_bytes, dumps
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.assembly import assemble, assemble_sparse
 from lightning_ddpx.sharding.shard import Shard
 
 State = dict[str, Any]
+# In a parameter group that holds a table: whose rows its state is for. It is saved with one rank's `state_dict`.
+RANK_KEY = "rows_of_rank"
 
 
 def whole_state(team: Team, optimizer: Optimizer, tables: Mapping[int, Shard], is_sharded: bool) -> State:
@@ -33,7 +35,23 @@ def whole_state(team: Team, optimizer: Optimizer, tables: Mapping[int, Shard], i
                 entries[index] = pickle.loads(parts[holders[0]])
         elif index in mine:
             entries[index] = mine[index]
-    return state | {"state": entries | {key: entry for key, entry in mine.items() if not isinstance(key, int)}}
+    entries |= {key: entry for key, entry in mine.items() if not isinstance(key, int)}
+    groups = [{key: value for key, value in group.items() if key != RANK_KEY} for group in state["param_groups"]]
+    return state | {"state": entries, "param_groups": groups}
+
+
+def replicate_state(team: Team, optimizer: Optimizer, tables: Container[int]) -> None:
+    """Give every rank the state that only a parameter's owner has."""
+    call, parameters = (
+        "rejoining the optimizer's state",
+        [one for one in _parameters(optimizer) if id(one) not in tables],
+    )
+    held = team.exchange(call, {index for index, one in enumerate(parameters) if optimizer.state.get(one)})
+    for index, owner in sorted({index: rank for rank, theirs in enumerate(held) for index in theirs}.items()):
+        parameter = parameters[index]
+        data = dumps(optimizer.state[parameter]) if team.rank == owner else b""
+        optimizer.state[parameter] = pickle.loads(broadcast_bytes(team, call, data, owner))
+        move_state(optimizer, parameter, parameter.device)
 
 
 def own_state(state: State, optimizer: Optimizer, tables: Mapping[int, Shard], foreign: Container[int]) -> State:
@@ -64,8 +82,13 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 def _join(team: Team, shard: Shard, entry: Any) -> Any:
     def join(tensor: Tensor) -> Tensor | None:
-        if tensor.shape[:1] != shard.weight.shape[:1]:  # such as the step counter
-            return tensor
+        if tensor.shape[:1] != shard.weight.shape[:1]:
+            if tensor.numel() == 1:  # such as the step counter
+                return tensor
+            raise ValueError(
+                f"The optimizer keeps state of shape {tuple(tensor.shape)} for {len(shard.weight)} rows of a "
+                "DistEmbedding, which cannot be saved by rows. Give the table another optimizer."
+            )
         if tensor.is_sparse:
             return assemble_sparse(team, shard.partition, tensor)
         return assemble(team, shard.partition, tensor, [rank == 0 for rank in range(team.size)])

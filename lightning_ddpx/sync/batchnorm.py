@@ -1,20 +1,26 @@
 """Batch norm over the rows of all ranks, on any device, exact however the rows are split."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
-from lightning_ddpx.comm.gather import all_gather_with_grad
+from lightning_ddpx.comm.gather import gather
 from lightning_ddpx.comm.groups import find_team
 
 
-class SyncBatchNorm(_BatchNorm):
-    """What `synchronize_batch_norm` turns a layer into. Its state is that of the plain layer."""
+class SyncBatchNorm(nn.SyncBatchNorm):
+    """What `synchronize_batch_norm` mixes into a layer's class, so that code which looks for either still finds it."""
 
     plain_class: type[_BatchNorm]
+    sync_name: str
+
+    def __reduce_ex__(self, _: Any) -> tuple:
+        return _new_layer, (self.plain_class,), self.__getstate__()
 
     def _check_input_dim(self, input: Tensor) -> None:
         self.plain_class._check_input_dim(self, input)
@@ -22,14 +28,15 @@ class SyncBatchNorm(_BatchNorm):
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
         group = getattr(self, "process_group", None)  # torch's own SyncBatchNorm may have one
-        if (not self.training and self.running_mean is not None) or find_team(group) is None:
-            return super().forward(input)
+        if (not self.training and self.running_mean is not None) or (team := find_team(group)) is None:
+            return _BatchNorm.forward(self, input)
         self._check_input_dim(input)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         dims, count = [0, *range(2, input.dim())], input.numel() // input.shape[1]
         variance, mean = torch.var_mean(wide, dims, correction=0) if count else (wide.sum(dims),) * 2
         mine = torch.stack([torch.full_like(mean, count), mean, variance])[None]
-        counts, means, variances = all_gather_with_grad(mine[: min(count, 1)], group).unbind(1)  # [ranks, channels]
+        everyones, _ = gather(team, mine[: min(count, 1)], detail=f"in the batch norm {self.sync_name}")
+        counts, means, variances = everyones.unbind(1)  # [ranks, channels]
 
         # Centred moments, since E[x^2] - E[x]^2 cancels when the mean is large.
         total = counts.sum(0).detach()
@@ -54,6 +61,15 @@ class SyncBatchNorm(_BatchNorm):
             running.copy_(running.to(batch.dtype).lerp(batch, momentum))
 
 
+@functools.cache
+def _synchronized(plain: type) -> type[SyncBatchNorm]:
+    return type("SyncBatchNorm", (SyncBatchNorm, plain), {"plain_class": plain})
+
+
+def _new_layer(plain: type) -> SyncBatchNorm:
+    return object.__new__(_synchronized(plain))
+
+
 def synchronize_batch_norm(module: nn.Module) -> None:
     """Convert every batch norm layer in place, so that references to it, its hooks and its optimizer stay valid."""
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
@@ -65,15 +81,16 @@ def synchronize_batch_norm(module: nn.Module) -> None:
             raise TypeError(
                 f"sync_batchnorm cannot convert {name}, a {type(layer).__name__} with a forward of its own."
             )
-    for layer in layers.values():
+    for name, layer in layers.items():
         if not isinstance(layer, SyncBatchNorm):
-            layer.__dict__["plain_class"], layer.__class__ = type(layer), SyncBatchNorm
+            layer.__dict__["sync_name"], layer.__class__ = name, _synchronized(type(layer))  # type: ignore[arg-type]
 
 
 def restore_batch_norm(module: nn.Module) -> None:
     for layer in module.modules():
         if isinstance(layer, SyncBatchNorm):
-            layer.__class__ = layer.__dict__.pop("plain_class")
+            del layer.sync_name
+            layer.__class__ = layer.plain_class  # type: ignore[assignment]
 
 
 @contextlib.contextmanager

@@ -13,6 +13,8 @@ from lightning_ddpx.comm.reports import RankError, name_ranks
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.comm.transport import as_bytes
 
+_LOOK_FOR = "Look for code that changes this parameter, its gradient or the learning rate differently on each rank."
+
 
 class Inventory:
     """A module's replicated parameters and buffers, with a test for change that is quick enough for every step."""
@@ -108,14 +110,13 @@ def copy_tensors(team: Team, call: str, tensors: Mapping[str, Tensor], source: i
     copy_from(team, source, list(tensors.values()))
 
 
-def check_identical(team: Team, parameters: Mapping[str, Tensor]) -> None:
+def check_identical(team: Team, parameters: Mapping[str, Tensor], advice: str = _LOOK_FOR) -> None:
     """Raise on every rank, naming the first parameter whose bits differ between ranks."""
     first, *others = team.exchange("the check of replicas", checksums(list(parameters.values())))
     for position, name in enumerate(parameters):
         if ranks := [rank for rank, other in enumerate(others, start=1) if other[position] != first[position]]:
             raise RankError(
-                f"The replicas have drifted apart: {name} on {name_ranks(ranks)} differs from rank 0's. Look for code "
-                "that changes this parameter, its gradient or the learning rate differently on each rank."
+                f"The replicas have drifted apart: {name} on {name_ranks(ranks)} differs from rank 0's. {advice}"
             )
 
 

@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 from lightning_ddpx.comm.collectives import all_reduce, gather_rows, stand_in
 from lightning_ddpx.comm.gather import gather
-from lightning_ddpx.comm.objects import broadcast_bytes
+from lightning_ddpx.comm.objects import broadcast_bytes, receive_bytes
 from lightning_ddpx.comm.team import Team
 
 _GATHER = "self.all_gather"
@@ -47,3 +47,4 @@ def all_gather(team: Team, tensor: Tensor, sync_grads: bool) -> Tensor:
 
 
 stand_in(_GATHER, gather_rows, ragged=True)
+Team.stand_ins["broadcast"] = lambda team, facts: receive_bytes(team, "broadcast", facts)  # as in `trainer.log_dir`

@@ -1,13 +1,15 @@
 """Encodes a batch in chunks, with the whole batch's gradient at the activation memory of one chunk."""
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.team import Team
@@ -18,22 +20,32 @@ Views = tuple[Tensor, Tensor]
 _CALL = "counting micro-batches"
 
 
-def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: Sequence[Any]) -> Views:
-    """Backward encodes each chunk again, with the same random numbers (Gao et al., arXiv:2101.06983)."""
+def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: Sequence[Any], check: bool) -> Views:
+    """Backward encodes each chunk again, with the same random numbers (Gao et al., arXiv:2101.06983).
+
+    With `check`, it raises unless that gives the same views.
+    """
     team = find_team()
     # checkpoint replays the random state of its tensor arguments' devices, and does not look into dataclasses.
     on_device = torch.empty(0, device=next((one.device for one in module.parameters()), "cpu"))
 
     def run(chunk: Any, is_padding: bool = False) -> Views:
+        results: list[Tensor] = []
+
         def forward(_: Tensor) -> Views:
             if on_device.is_cpu:  # each chunk's graph nodes lie between its freed activations, so the heap would grow
                 return_freed_memory()
             with _as_filler(team, is_padding), keeping_statistics(module) if is_padding else contextlib.nullcontext():
-                return encode(chunk)
+                views = encode(chunk)
+            if check:
+                results.append(torch.cat([view.detach().flatten() for view in views]))
+                _check_same(results[0], results[-1])
+            return views
 
         if not torch.is_grad_enabled():
             return forward(on_device)
-        return checkpoint(forward, on_device, use_reentrant=False, context_fn=partial(_contexts, module))
+        with set_checkpoint_early_stop(not check):
+            return checkpoint(forward, on_device, use_reentrant=False, context_fn=partial(_contexts, module))
 
     calls = team and team.joint_calls
     parts = [run(chunks[0])]
@@ -50,17 +62,34 @@ def _contexts(module: nn.Module) -> tuple[Any, Any]:
 
 
 class _Replay:
-    """Encoding a chunk again must not move batch norm's running statistics again."""
+    """Repeats Python's and NumPy's random numbers, as checkpoint does torch's, and spares running statistics."""
 
     def __init__(self, module: nn.Module) -> None:
-        self._module = module
+        self._module, self._states = module, (random.getstate(), np.random.get_state())
 
     def __enter__(self) -> None:
-        self._keeper = keeping_statistics(self._module, synchronized_too=True)
-        self._keeper.__enter__()
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(keeping_statistics(self._module, synchronized_too=True))
+        self._undo.callback(_set_random_states, random.getstate(), np.random.get_state())
+        _set_random_states(*self._states)
 
     def __exit__(self, *_: Any) -> None:
-        self._keeper.__exit__(None, None, None)
+        self._undo.close()
+
+
+def _set_random_states(pythons: Any, numpys: Any) -> None:
+    random.setstate(pythons)
+    np.random.set_state(numpys)
+
+
+def _check_same(first: Tensor, again: Tensor) -> None:
+    allowed = max(1e-3, 4 * torch.finfo(first.dtype).eps)  # kernels need not repeat their rounding
+    if (difference := (again - first).float().norm() / first.float().norm()) > allowed:
+        raise RuntimeError(
+            f"micro_batch_size encodes each chunk again in backward, but the views then differed by {difference:.1%}, "
+            "so the gradient would be wrong. Only the global generators of torch, NumPy and Python are replayed. Move "
+            "other randomness, and anything that changes state or the batch, out of encode."
+        )
 
 
 @contextlib.contextmanager

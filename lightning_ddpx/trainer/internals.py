@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any
 
 import torch
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
@@ -20,7 +21,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector.result import _Sync
-from lightning.pytorch.trainer.states import RunningStage, TrainerFn
+from lightning.pytorch.trainer.states import RunningStage, TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.data import extract_batch_size
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_utilities import apply_to_collection
@@ -120,6 +121,23 @@ def after_overflow_check(patches: Patches, scaler: Any, action: Callable[[Mappin
     patches.wrap(scaler, "_unscale_grads_", check)
 
 
+def around_fetches(patches: Patches, trainer: Trainer, action: Callable[[bool], None]) -> None:
+    """`action` is called with False before a training batch is fetched, and with True after."""
+
+    def hook(has_ended: bool, original: Callable[[], None]) -> None:
+        original()
+        action(has_ended)
+
+    patches.wrap(trainer.fit_loop.epoch_loop, "_on_before_fetch", partial(hook, False))
+    patches.wrap(trainer.fit_loop.epoch_loop, "_on_after_fetch", partial(hook, True))
+
+
+def is_running_alone(module: object) -> bool:
+    """Whether a Trainer of one device is running the module. A process group may be left from an earlier Trainer."""
+    trainer = getattr(module, "_trainer", None)
+    return isinstance(trainer, Trainer) and trainer.state.status == TrainerStatus.RUNNING and trainer.world_size == 1
+
+
 def flattened_predict_loaders(trainer: Trainer) -> list[Any]:
     assert trainer.predict_loop._combined_loader is not None
     return trainer.predict_loop._combined_loader.flattened
@@ -135,9 +153,10 @@ def take_over_sharding(patches: Patches, trainer: Trainer) -> None:
             loader = keep_last_batch(loader)
         if trainer._accelerator_connector.use_distributed_sampler:
             epoch = trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
-            loader = shard_loader(loader, int(os.environ.get("PL_GLOBAL_SEED", 0)), epoch)
+            seed = os.environ.get("PL_GLOBAL_SEED")
+            loader = shard_loader(loader, None if seed is None else int(seed), epoch)
         if mode != RunningStage.TRAINING:
-            loader = unpad_loader(loader)
+            loader = unpad_loader(loader, like_torchs=[DistributedSamplerWrapper])
         if mode == RunningStage.PREDICTING and loader.batch_sampler is not None:  # for BasePredictionWriter
             loader = replace(loader, batch_sampler=_IndexBatchSamplerWrapper(loader.batch_sampler))
         return loader
@@ -314,7 +333,7 @@ class Logbooks:
         if options["sync_dist_group"] is not None:
             original(hook, name, value, **options)
             return
-        synced = options["sync_dist"] and not options["rank_zero_only"]
+        synced = (options["sync_dist"] or self._sets_the_rate(name)) and not options["rank_zero_only"]
         weight, options["sync_dist_fn"] = options.pop("batch_size"), _Sync.no_op
         if not isinstance(value, Tensor):  # a metric: the others only need to hear of it, once an epoch
             known = self._item(key, options)
@@ -341,6 +360,11 @@ class Logbooks:
                 original(hook, name, value, batch_size=1, **options)
                 book.reset()
             self.log.add(Entry(key, reduction, 1 if weight is None else int(weight), dtype, options), value)
+
+    def _sets_the_rate(self, name: str) -> bool:
+        """Unless what `ReduceLROnPlateau` follows is the same on all ranks, replicas drift apart."""
+        followed = (one.monitor or "" for one in self._trainer.lr_scheduler_configs if one.reduce_on_plateau)
+        return any(key.split("/dataloader_idx_")[0] in (name, f"{name}_epoch", f"{name}_step") for key in followed)
 
     def _write(self, entry: Entry, value: Any, shown: Tensor | None) -> None:
         key, options = entry.key, entry.options

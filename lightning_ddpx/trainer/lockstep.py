@@ -1,6 +1,7 @@
 """Keeps the ranks' steps in line when some have no batch, or give no loss."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,14 +15,16 @@ from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sync.batchnorm import SyncBatchNorm, keeping_statistics
 from lightning_ddpx.sync.wrapper import DistributedDataParallel
 from lightning_ddpx.trainer.logs import SyncedLog
-from lightning_ddpx.trainer.metrics import keeping_metrics
+from lightning_ddpx.trainer.metrics import Metrics
+
+logger = logging.getLogger("lightning_ddpx")
 
 
 class Lockstep:
     """One run of a Trainer on one rank."""
 
-    def __init__(self, team: Team, module: nn.Module, device: torch.device, log: SyncedLog) -> None:
-        self.team, self.log = team, log
+    def __init__(self, team: Team, module: nn.Module, device: torch.device, log: SyncedLog, metrics: Metrics) -> None:
+        self.team, self.log, self.metrics = team, log, metrics
         self.wrapper: DistributedDataParallel | None = None
         self.gave_loss = True  # whether this rank's last training step returned one
         self.has_gradients = False  # whether any rank has given a loss since the last optimizer step
@@ -36,7 +39,7 @@ class Lockstep:
         self.team.is_filler = self.team.rank not in active
         self._weigh(active)
         if self.team.is_filler:
-            self._filler.enter_context(keeping_metrics(self._module))
+            self._filler.enter_context(self.metrics.keeping())
 
     def end_training_batch(self) -> None:
         self._filler.close()
@@ -46,7 +49,7 @@ class Lockstep:
     @contextlib.contextmanager
     def optimization(self) -> Iterator[None]:
         """Around forward, backward and the optimizer's step."""
-        with keeping_statistics(self._module) if self.team.is_filler else contextlib.nullcontext():
+        with self._as_filler() if self.team.is_filler else contextlib.nullcontext():
             yield
         if self._loss_missing:  # under accumulation no sync would hold such a rank until the others' backward is over
             self.team.exchange("the end of backward")
@@ -116,6 +119,18 @@ class Lockstep:
         reports = self.team.exchange(call, (facts, self.log.message()))
         self.log.receive([message for _, message in reports])
         return [facts for facts, _ in reports]
+
+    @contextlib.contextmanager
+    def _as_filler(self) -> Iterator[None]:
+        try:
+            with keeping_statistics(self._module):
+                yield
+        except (IndexError, ValueError):
+            logger.error(
+                f"Rank {self.team.rank} had run out of batches, and failed on a borrowed one. Its rows are left out of "
+                "gathers, so find a rank's rows with local_rows, and not from its number."
+            )
+            raise
 
     def _weigh(self, givers: Sequence[int]) -> None:
         """The wrapper divides by the number of all ranks, and the mean is over those that gave a loss."""

@@ -10,8 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ddpx.comm.gather import all_gather_with_grad, all_reduce_with_grad, local_rows
-from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.groups import find_team, working_alone
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.trainer.internals import is_running_alone
 
 T = TypeVar("T")
 _CALL = "a collective on a list, tuple or dict"
@@ -22,20 +23,22 @@ class GatherMixin:
 
     def all_gather_with_grad(self, data: T, group: dist.ProcessGroup | None = None) -> T:
         """Every rank's rows in rank order, for a tensor or for each tensor in a list, tuple or dict."""
-        return _apply(all_gather_with_grad, data, group)
+        return _apply(self, all_gather_with_grad, data, group)
 
     def all_reduce_with_grad(self, data: T, group: dist.ProcessGroup | None = None) -> T:
         """The sum over the ranks, for a tensor or for each tensor in a list, tuple or dict."""
-        return _apply(all_reduce_with_grad, data, group)
+        return _apply(self, all_reduce_with_grad, data, group)
 
+    @torch.compiler.disable
     def local_rows(self, tensor: Tensor, group: dist.ProcessGroup | None = None) -> slice:
         """Where this rank's rows lie in `self.all_gather_with_grad(tensor)`. Every rank must call it."""
-        return local_rows(tensor, group)
+        with working_alone(is_running_alone(self)):
+            return local_rows(tensor, group)
 
 
 @torch.compiler.disable
-def _apply(collective: Callable[..., Tensor], data: Any, group: dist.ProcessGroup | None) -> Any:
-    if (team := find_team(group)) is None:
+def _apply(owner: object, collective: Callable[..., Tensor], data: Any, group: dist.ProcessGroup | None) -> Any:
+    if (group is None and is_running_alone(owner)) or (team := find_team(group)) is None:
         return data
     if isinstance(data, Mapping | list | tuple):
         _check_outlines(team, team.exchange(_CALL, _outline(data)))

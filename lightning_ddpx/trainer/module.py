@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightning_ddpx.comm.groups import working_alone
 from lightning_ddpx.contrastive import ClipLoss, RetrievalMetrics
 from lightning_ddpx.data.rows import count_rows, slice_rows
 from lightning_ddpx.sync.batchnorm import has_batch_norm
 from lightning_ddpx.trainer.chunks import encode_in_chunks
+from lightning_ddpx.trainer.internals import is_running_alone
 from lightning_ddpx.trainer.mixin import GatherMixin
 
 
@@ -49,6 +51,7 @@ class ContrastiveModule(GatherMixin, LightningModule):
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self._retrieval: dict[int, RetrievalMetrics] = {}
         self._warned: set[str] = set()
+        self._replay_checked = False
 
     def encode(self, batch: Any) -> tuple[Tensor, Tensor]:
         """The two views of this rank's rows, each of shape (rows, width). They need not be normalised."""
@@ -108,7 +111,9 @@ class ContrastiveModule(GatherMixin, LightningModule):
         if self.micro_batch_size is None:
             return self._checked_encode(batch)
         chunks = list(self.split_batch(batch, self.micro_batch_size)) or [batch]
-        return encode_in_chunks(self, self._checked_encode, chunks)
+        check = self.training and torch.is_grad_enabled() and not self._replay_checked  # it makes a GPU's host wait
+        self._replay_checked |= check
+        return encode_in_chunks(self, self._checked_encode, chunks, check)
 
     def _checked_encode(self, batch: Any) -> tuple[Tensor, Tensor]:
         views = self.encode(batch)
@@ -118,7 +123,8 @@ class ContrastiveModule(GatherMixin, LightningModule):
 
     def _loss(self, batch: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         (a, b), groups = self._views(batch), self.groups(batch)
-        return self.loss(a, b) if groups is None else self.loss(a, b, groups), a, b, groups
+        with working_alone(is_running_alone(self)):
+            return self.loss(a, b) if groups is None else self.loss(a, b, groups), a, b, groups
 
     def _score(self, stage: str, batch: Any, loader: int) -> Tensor:
         loss, a, b, groups = self._loss(batch)
@@ -128,7 +134,7 @@ class ContrastiveModule(GatherMixin, LightningModule):
 
     def _metric(self, loader: int) -> RetrievalMetrics:
         if loader not in self._retrieval:
-            self._retrieval[loader] = RetrievalMetrics().to(self.device)
+            self._retrieval[loader] = RetrievalMetrics(sync_on_compute=not is_running_alone(self)).to(self.device)
             # A rank may get no batch at all, and torchmetrics would warn of a compute without an update.
             self._retrieval[loader]._update_count = 1
         return self._retrieval[loader]

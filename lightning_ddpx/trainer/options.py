@@ -1,17 +1,21 @@
 """Checks the strategy's arguments, and maps those of `DDPStrategy` to ours."""
 
 import math
+from collections.abc import Sequence
 from datetime import timedelta
 from numbers import Real
 from typing import Any
 
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
+from torch.optim import Optimizer
 
 from lightning_ddpx.comm.groups import check_backend
 from lightning_ddpx.sync.plan import bucket_bytes
 
 DEFAULT_BUCKET_SIZE_MB = 25
-# Any graph works, nothing is cached about it, and gradients are always views of their bucket.
+# Any graph works, nothing is cached about it, and gradients are always stored once.
 NEEDLESS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
 
 
@@ -77,3 +81,20 @@ def check_comm_hook(hook: Any, state: Any, wrapper: Any, averaging_period: int |
 def check_others(options: dict[str, Any]) -> None:
     if unknown := [name for name in options if name not in NEEDLESS]:
         raise TypeError(f"DDPXStrategy does not support the argument {', '.join(unknown)}.")
+    for name, value in options.items():
+        check_flag(name, value)
+
+
+def check_start_method(method: str) -> None:
+    if method not in (choices := ("popen", "spawn", "fork", "forkserver")):
+        raise ValueError(f"start_method must be one of {', '.join(choices)}, not {method!r}.")
+
+
+def warn_of_strays(module: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    known = set(map(id, module.parameters()))
+    stepped = (one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"])
+    if strays := [tuple(one.shape) for one in stepped if id(one) not in known and one.requires_grad]:
+        rank_zero_warn(
+            f"An optimizer holds {len(strays)} parameter(s) that are not part of the module, the first of shape "
+            f"{strays[0]}. Their gradients are not averaged, so they will differ between ranks."
+        )

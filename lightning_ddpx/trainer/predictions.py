@@ -18,6 +18,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.objects import dumps
+from lightning_ddpx.data.sharding import ShardSampler
 from lightning_ddpx.trainer.internals import flattened_predict_loaders
 
 
@@ -68,8 +69,8 @@ class _Collector(Callback):
             self._path.write_bytes(dumps(self.results))
 
 
-def _batch_indices(loader: Any) -> list[list[int]] | None:
-    """None if the loader has no indices, or each rank has a dataset of its own."""
+def _batch_indices(loader: Any) -> list[Any] | None:
+    """Each batch's, or its one index if the dataset holds whole batches. None if the ranks share no indices."""
     batches = getattr(loader, "batch_sampler", None)
     samplers = getattr(loader, "sampler", None), getattr(batches, "sampler", None)
     if isinstance(getattr(loader, "dataset", None), IterableDataset):
@@ -77,6 +78,10 @@ def _batch_indices(loader: Any) -> list[list[int]] | None:
     if find_team() is not None and not any(isinstance(sampler, DistributedSampler) for sampler in samplers):
         return None
     seen = getattr(batches, "seen_batch_indices", None)
+    if batches is None and isinstance(samplers[0], ShardSampler):
+        seen = [item.tolist() if hasattr(item, "tolist") else item for item in samplers[0]]
+        if not all(isinstance(item, list | tuple) for item in seen):
+            return seen if all(isinstance(item, Integral) for item in seen) else None
     return seen if seen is not None and all(isinstance(key, Integral) for keys in seen for key in keys) else None
 
 
@@ -86,6 +91,8 @@ def _in_order(parts: list[tuple]) -> Any:
     outputs, indices = [outputs for _, _, outputs, _ in parts], [indices for _, _, _, indices in parts]
     if any(keys is None for keys in indices):
         return _join(outputs, None, None)
+    if isinstance(indices[0], Integral):
+        return _join([outputs[position] for position in np.argsort(indices, kind="stable")], None, None)
     order = np.argsort([key for keys in indices for key in keys], kind="stable")
     return _join(outputs, [len(keys) for keys in indices], order)
 
@@ -122,4 +129,16 @@ def _holds_fields(outputs: list[Any], counts: list[int] | None) -> bool:
     """A tuple holds fields and a list holds samples, but for a tuple of strings or a list of whole-batch tensors."""
     if all(isinstance(item, str | bytes | int | float) for output in outputs for item in output):
         return False
-    return isinstance(outputs[0], tuple) or (counts is not None and [len(output) for output in outputs] != counts)
+    lengths = [len(output) for output in outputs]
+    if isinstance(outputs[0], tuple) or counts not in (None, lengths):
+        return True
+    rows = [{len(item) if getattr(item, "ndim", 0) else None for item in output} for output in outputs]
+    fit = (
+        [len(one) == 1 and None not in one for one in rows] if counts is None else [one == {lengths[0]} for one in rows]
+    )
+    if len(set(lengths)) == 1 and lengths[0] > 1 and all(fit):
+        raise ValueError(
+            f"predict_step returned lists of {lengths[0]} tensors, which could be fields or samples. Return fields in "
+            "a tuple or dict, and samples stacked in one tensor."
+        )
+    return False

@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.meter import Meter
+from lightning_ddpx.trainer import internals
+from lightning_ddpx.trainer.patches import Patches
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 _KEYS = ("data_ms", "compute_ms", "sync_ms", "wait_ms", "sent_bytes")
@@ -28,20 +31,23 @@ class StepProfiler(Callback):
         self.verdict = ""
         self._totals: Counter[str] = Counter()
         self._steps = 0
-        self._start = self._fetched = (0.0, 0.0, 0.0, 0)
+        self._start = (0.0, 0.0, 0.0, 0)
+        self._loading = 0.0
         self._paused = False
+        self._patches: Patches | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size > 1 and not isinstance(trainer.strategy, DDPXStrategy):
             raise ValueError(f"StepProfiler cannot see what {type(trainer.strategy).__name__} sends. It needs ddpx.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._totals, self._steps = Counter(), 0
+        self._totals, self._steps, self._patches = Counter(), 0, Patches()
+        internals.around_fetches(self._patches, trainer, partial(self._fetching, trainer))
         if pl_module.device.type == "cuda":
             _meter(trainer).settle = lambda: torch.cuda.current_stream().synchronize()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start, self._paused = _read(trainer), False
+        self._start, self._loading, self._paused = _read(trainer), 0.0, False
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._paused = True
@@ -50,14 +56,14 @@ class StepProfiler(Callback):
         self._paused = True
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        self._fetched = _read(trainer)
-        if self._paused:  # the time since the last step was not spent on loading
-            self._start, self._paused = self._fetched, False
+        if self._paused:  # of the time since the last step, only the loading belongs to this one
+            own, *others = _read(trainer)
+            self._start, self._paused = (own - self._loading, *others), False  # type: ignore[assignment]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
         end = _read(trainer)
         own, syncing, waiting, sent = (after - before for before, after in zip(self._start, end, strict=True))
-        data = self._fetched[0] - self._start[0]
+        data, self._loading = self._loading, 0.0
         step = dict(zip(_KEYS, (1e3 * data, 1e3 * (own - data), 1e3 * syncing, 1e3 * waiting, sent), strict=True))
         self._totals.update(step)
         self._steps += 1
@@ -65,13 +71,24 @@ class StepProfiler(Callback):
         self._start = _read(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _meter(trainer).settle = None
+        self._stop(trainer)
         mine = {key: self._totals[key] / max(self._steps, 1) for key in _KEYS}
         team = find_team() if trainer.world_size > 1 else None
         self.means = [mine] if team is None else team.exchange("StepProfiler's summary", mine)
         if self._steps:
             self.verdict = _judge(self.means)
             rank_zero_info(f"{_table(self.means)}\n{self.verdict}")
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._stop(trainer)
+
+    def _fetching(self, trainer: Trainer, has_ended: bool) -> None:
+        self._loading += _read(trainer)[0] * (1 if has_ended else -1)
+
+    def _stop(self, trainer: Trainer) -> None:
+        if self._patches is not None:
+            self._patches.close()
+            _meter(trainer).settle = self._patches = None
 
 
 def _meter(trainer: Trainer) -> Meter:
@@ -101,12 +118,14 @@ def _judge(means: list[dict[str, float]]) -> str:
     rank = max(range(len(means)), key=lambda rank: means[rank]["data_ms"] + means[rank]["compute_ms"])
     slowest = means[rank]
     step = sum(slowest[key] for key in _KEYS[:4])
-    data, sync, compute = (slowest[key] / step for key in ("data_ms", "sync_ms", "compute_ms"))
-    if max(data, sync) < _NOTABLE:
-        cause = "Neither data loading nor communication holds the run back."
-    else:
-        cause = f"{'Data loading' if data > sync else 'Communication'} holds the run back."
+    data, compute, sync, wait = (slowest[key] / step for key in _KEYS[:4])
+    share, cause = max(
+        (data, "Data loading holds the run back."),
+        (sync, "Communication holds the run back."),
+        (wait, "Even it waits for the others, so steps of uneven length hold the run back."),
+    )
     return (
         f"Of {len(means)}, rank {rank} is the slowest. It spends {data:.0%} of a step on loading, {compute:.0%} on "
-        f"computing and {sync:.0%} on syncing. {cause}"
+        f"computing, {sync:.0%} on syncing and {wait:.0%} on waiting. "
+        + (cause if share >= _NOTABLE else "Neither data loading nor communication holds the run back.")
     )

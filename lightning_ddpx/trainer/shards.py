@@ -15,11 +15,11 @@ from lightning_ddpx.comm.collectives import all_reduce
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.clipping import clip_by_norm, clip_by_value
-from lightning_ddpx.sharding.embedding import shards_in
-from lightning_ddpx.sharding.optimizer import ShardedOptimizers
-from lightning_ddpx.sharding.separable import check_rows_are_separable
+from lightning_ddpx.sharding.embedding import check_only_looked_up, shards_in
+from lightning_ddpx.sharding.optimizer import ShardedOptimizers, rejoin
+from lightning_ddpx.sharding.separable import is_torchs
 from lightning_ddpx.sharding.state import move_state, own_state
-from lightning_ddpx.sync.replicas import checksums, sharded_names
+from lightning_ddpx.sync.replicas import Inventory, check_identical, checksums, sharded_names
 from lightning_ddpx.sync.wrapper import DistributedDataParallel
 from lightning_ddpx.trainer import internals
 from lightning_ddpx.trainer.patches import Patches
@@ -36,6 +36,7 @@ _SEEING_GRADIENTS = (
     "on_before_zero_grad",
     "on_train_batch_end",
 )
+_SUSPECT = "The optimizer may need every parameter or every row, so try without shard_optimizer or DistEmbedding."
 
 
 class Shards:
@@ -47,12 +48,16 @@ class Shards:
         self._team, self._wrapper, self._trainer = team, wrapper, trainer
         self._tables = shards_in(wrapper.module)
         self._optimizers: ShardedOptimizers | None = None
-        self._owners_only = False
+        self._owners_only = self._graph_checked = False
         plugin = trainer.precision_plugin
         patches.wrap(plugin, "clip_grad_by_norm", self._clip_by_norm)
         patches.wrap(plugin, "clip_grad_by_value", lambda _, one, limit: clip_by_value(plugin.main_params(one), limit))
         self.keep_state_with_rows()
-        if team is None or not (sharded or self._tables):
+        if team is None:
+            return
+        for optimizer in trainer.optimizers:
+            rejoin(team, optimizer, self._tables)
+        if not (sharded or self._tables):
             return
         observed = any(team.exchange("setting up sharding", _may_see_gradients(trainer)))
         scaler = getattr(plugin, "scaler", None)
@@ -64,8 +69,6 @@ class Shards:
             self._optimizers = patches.enter_context(contextlib.closing(ShardedOptimizers(team, self._tables)))
             self._owners_only = wrapper.backend == "shm" and not observed and scaler is None
         for optimizer in trainer.optimizers:
-            if any(id(one) in self._tables for one in plugin.main_params(optimizer)):
-                check_rows_are_separable(optimizer)
             self.adopt(optimizer)
 
     def adopt(self, optimizer: Optimizer) -> None:
@@ -73,8 +76,17 @@ class Shards:
         if self._optimizers is not None:
             self._optimizers.adopt(optimizer)
 
-    def before_backward(self) -> None:
+    def check_replicas(self) -> None:
+        """A trial cannot prove that an optimizer from outside torch can be split. Replicas that differ disprove it."""
+        is_split = self._wrapper._engine is not None and (self._tables or self._optimizers is not None)
+        if self._team is not None and is_split and not all(map(is_torchs, self._trainer.optimizers)):
+            check_identical(self._team, Inventory(self._wrapper.module).parameters, _SUSPECT)
+
+    def before_backward(self, loss: Tensor) -> None:
         """If no user code can look at the gradients, each is averaged for its owner alone."""
+        if self._tables and not self._graph_checked:
+            self._graph_checked = True
+            check_only_looked_up(loss, self._tables)
         if self._owners_only and self._optimizers is not None and self._wrapper._engine is not None:
             self._optimizers.foreign(self._trainer.optimizers[0])
             self._wrapper._engine.owners = self._optimizers.owners
@@ -133,11 +145,12 @@ class Shards:
 
 
 @contextlib.contextmanager
-def sparing_tables(module: nn.Module) -> Iterator[None]:
+def sparing_tables(module: nn.Module, everything: bool) -> Iterator[None]:
     """Before evaluation, Lightning copies rank 0's state over all that is not named here."""
     name = "_ddp_params_and_buffers_to_ignore"
     before = vars(module).get(name)
-    vars(module)[name] = [*getattr(module, name, ()), *sharded_names(module)]
+    spared = [*dict(module.named_parameters()), *dict(module.named_buffers())] if everything else sharded_names(module)
+    vars(module)[name] = [*getattr(module, name, ()), *spared]
     try:
         yield
     finally:

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from lightning_ddpx.comm.groups import check_backend, connect, disconnect, find_team, resolve_backend
+from lightning_ddpx.comm.groups import check_backend, connect, disconnect, find_team, resolve_backend, working_alone
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.lengths import agree_on_length
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
@@ -27,7 +27,7 @@ from lightning_ddpx.sync.replicas import Inventory, check_identical, check_same_
 from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync
 from lightning_ddpx.trainer import calls, internals, options, processes
 from lightning_ddpx.trainer.lockstep import Lockstep
-from lightning_ddpx.trainer.metrics import syncing_metrics
+from lightning_ddpx.trainer.metrics import Metrics
 from lightning_ddpx.trainer.patches import Patches
 from lightning_ddpx.trainer.shards import Shards, map_checkpoint, sparing_tables
 
@@ -75,6 +75,7 @@ class DDPXStrategy(internals.StrategyBase):
         **needless: bool,
     ) -> None:
         options.check_others(needless)
+        options.check_start_method(start_method)
         options.check_comm_hook(ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper, model_averaging_period, grad_sync)
         check_grad_sync(grad_sync)
         self.backend = options.resolve_backend(backend, process_group_backend)
@@ -134,9 +135,10 @@ class DDPXStrategy(internals.StrategyBase):
         processes.forgive_ranks()
         if self.precision_plugin.precision == "64-true":  # or a checkpoint's weights would pass through float32
             self.precision_plugin.convert_module(self._module)
+        self._patches = Patches()
+        self._patches.enter_context(working_alone(self.world_size == 1))  # an earlier Trainer may have left a group
         team = connect(None, self.backend, self.timeout)
         self.resolved_backend = resolve_backend(team, self.backend, self.root_device)
-        self._patches = Patches()
         internals.take_over_sharding(self._patches, self._trainer)
         if team is not None:
             self._steps = self._keep_in_step(team, self._patches)
@@ -146,14 +148,16 @@ class DDPXStrategy(internals.StrategyBase):
     def setup(self, trainer: Trainer) -> None:
         self.use_layer_sync(_LayerSync())
         if self._steps is not None and self._patches is not None:
-            self._patches.enter_context(syncing_metrics(self._module, self._steps.team))
+            self._steps.metrics.discover()
             if trainer.state.fn != TrainerFn.FITTING:
                 inventory = Inventory(self._module)
                 check_same_tensors(self._steps.team, "comparing models", inventory.parameters | inventory.buffers())
-        with sparing_tables(self._module):
+        with sparing_tables(self._module, everything=self.world_size == 1):
             super().setup(trainer)
         if isinstance(self.model, DistributedDataParallel) and self._patches is not None:
             self._shards = Shards(self._patches, trainer, self._team(), self.model, self.shard_optimizer)
+            if self._steps is not None:
+                options.warn_of_strays(self._module, self.optimizers)
 
     def configure_ddp(self) -> None:
         self.model = wrapper = DistributedDataParallel(
@@ -212,7 +216,7 @@ class DDPXStrategy(internals.StrategyBase):
         if self._steps is not None and self._steps.wrapper is not None and closure_loss.requires_grad:
             closure_loss.register_hook(self._steps.wrapper._backward_started)
         if self._shards is not None:
-            self._shards.before_backward()
+            self._shards.before_backward(closure_loss)
 
     def post_backward(self, closure_loss: Tensor) -> None:
         if self._shards is not None:
@@ -229,8 +233,18 @@ class DDPXStrategy(internals.StrategyBase):
             closure = partial(self._steps.mean_loss, closure)
         return super().optimizer_step(optimizer, closure, model, **kwargs)
 
+    def on_train_start(self) -> None:
+        self._discover_metrics()
+
+    def on_test_start(self) -> None:
+        self._discover_metrics()
+
     def on_validation_start(self) -> None:
+        self._discover_metrics()
         self._share_buffers()
+
+    def on_train_end(self) -> None:
+        self._check_shards()
 
     # Checkpoints
 
@@ -299,7 +313,8 @@ class DDPXStrategy(internals.StrategyBase):
 
     def _keep_in_step(self, team: Team, patches: Patches) -> Lockstep:
         books = internals.Logbooks(patches, self._trainer, team, self._after_batches)
-        steps = Lockstep(team, self._module, self.root_device, books.log)
+        metrics = patches.enter_context(contextlib.closing(Metrics(self._trainer)))
+        steps = Lockstep(team, self._module, self.root_device, books.log, metrics)
         internals.take_over_training(patches, self._trainer, steps, self._check_replicas)
         internals.take_over_evaluation(patches, self._trainer, steps)
         internals.take_over_sigterm(patches, self._trainer, self._on_sigterm)
@@ -308,6 +323,7 @@ class DDPXStrategy(internals.StrategyBase):
 
     def _save_together(self, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         if not self._has_failed:
+            self._check_shards()
             with whole_tables_only_if(self.is_global_zero):  # callbacks call state_dict too
                 return save(*args, **kwargs)
         self._announce(sys.exc_info()[1])  # callbacks save before on_exception is called, and that may take long
@@ -324,6 +340,14 @@ class DDPXStrategy(internals.StrategyBase):
     def _share_buffers(self) -> None:
         if self.broadcast_buffers and isinstance(self.model, DistributedDataParallel):
             self.model._sync_buffers()
+
+    def _discover_metrics(self) -> None:
+        if self._steps is not None:
+            self._steps.metrics.discover()
+
+    def _check_shards(self) -> None:
+        if self._shards is not None:
+            self._shards.check_replicas()
 
     def _check_replicas(self) -> None:
         every = self.check_replicas_every_n_steps

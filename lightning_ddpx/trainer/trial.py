@@ -34,8 +34,11 @@ Gradients = dict[str, Tensor | None]
 
 def gradients_of(
     build: Callable, splits: Sequence[Sequence[Any]], dtype: torch.dtype, timeout: float
-) -> list[Gradients]:
-    """For each way of splitting a batch between ranks, the gradients after one step."""
+) -> list[Gradients | str]:
+    """For each way of splitting a batch between ranks, the gradients after one step, or the output of a failure.
+
+    A rank whose part is None has no batch. The first failure ends the trials.
+    """
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "job").write_bytes(cloudpickle.dumps((build, splits, dtype, timeout)))
@@ -44,9 +47,8 @@ def gradients_of(
         environment |= {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "OMP_NUM_THREADS": "1"}
         command = [sys.executable, "-m", __name__, name, *(str(len(parts)) for parts in splits)]
         output = subprocess.run(command, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-        if output.returncode:
-            raise RuntimeError(f"The training step failed.\n{output.stdout}")
-        return [torch.load(folder / f"gradients {number}") for number in range(len(splits))]
+        paths = [folder / f"gradients {number}" for number in range(len(splits))]
+        return [torch.load(path) if path.exists() else output.stdout for path in paths]
 
 
 class _Plain(LightningModule):
@@ -72,6 +74,8 @@ class _Capture(Callback):
 
 
 def _without_dropout(module: nn.Module) -> None:
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):  # this process exists only for the trial
+        setattr(nn.functional, name, lambda input, *_, **__: input)
     for layer in module.modules():
         if isinstance(layer, nn.modules.dropout._DropoutNd):
             layer.p = 0.0
@@ -110,7 +114,8 @@ def _step(folder: Path, number: int, rank: int, size: int) -> None:
         enable_model_summary=False,
         default_root_dir=folder,
     )
-    trainer.fit(model, DataLoader([splits[number][rank]], batch_size=None, collate_fn=lambda part: part))  # type: ignore[arg-type]
+    mine = [] if (part := splits[number][rank]) is None else [part]
+    trainer.fit(model, DataLoader(mine, batch_size=None, collate_fn=lambda part: part))  # type: ignore[arg-type]
     if rank == 0:
         torch.save(capture.gradients, folder / f"gradients {number}")
 

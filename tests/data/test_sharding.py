@@ -92,3 +92,12 @@ def test_unpadding_leaves_each_sample_once(count):
     assert sorted(row for loader in loaders for batch in unpad_loader(loader) for row in batch.tolist()) == list(
         range(count)
     )
+
+
+def test_without_a_seed_a_weighted_sampler_follows_torchs():
+    def drawn(seed):
+        torch.manual_seed(seed)
+        sampler = torch.utils.data.WeightedRandomSampler([1.0] * 50, 20)
+        return [row.item() for row in shard_loader(DataLoader(range(50), sampler=sampler), None, 0)]
+
+    assert drawn(1) == drawn(1) != drawn(2)

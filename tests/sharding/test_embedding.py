@@ -47,7 +47,7 @@ def test_rows_and_gradients_are_those_of_nn_embedding(ranks, backend, layout, so
 
 
 def bytes_for(ids):
-    meter, table = connect().meter, DistEmbedding(shape=(1000, 64))
+    meter, table = connect().meter, DistEmbedding(randn(1000, 64))
     before = meter.sent_bytes
     table(ids)
     return meter.sent_bytes - before

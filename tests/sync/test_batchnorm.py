@@ -1,4 +1,6 @@
 import contextlib
+import copy
+import pickle
 
 import pytest
 import torch
@@ -48,3 +50,24 @@ def test_a_layer_with_its_own_forward_is_refused():
 
     with pytest.raises(TypeError, match="cannot convert 1, a WithActivation"):
         synchronize_batch_norm(nn.Sequential(nn.BatchNorm1d(2), WithActivation(2)))
+
+
+class Frozen(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+def test_a_converted_layer_is_still_what_it_was():
+    synchronize_batch_norm(model := nn.Sequential(Frozen(2), nn.SyncBatchNorm(2)))
+    for one in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert isinstance(one[0], Frozen) and all(isinstance(layer, nn.SyncBatchNorm) for layer in one)
+        assert [layer.training for layer in one.train()] == [False, True]
+
+
+def use_different_layers():
+    synchronize_batch_norm(layers := nn.ModuleList(nn.BatchNorm1d(2) for _ in range(2)))
+    layers[rank()](randn(3, 2))
+
+
+def test_different_layers_are_not_mixed_up(ranks):
+    assert all("batch norm 0" in one and "batch norm 1" in one for one in ranks(2).errors(use_different_layers))

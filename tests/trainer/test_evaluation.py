@@ -1,12 +1,21 @@
 """Every sample counts exactly once."""
 
+import warnings
 from dataclasses import dataclass
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, ModelCheckpoint
-from torch.utils.data import DataLoader, DistributedSampler
-from torchmetrics import MeanAbsoluteError, MeanSquaredError, MetricCollection, SpearmanCorrCoef
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.pytorch.callbacks import BasePredictionWriter, Callback, EarlyStopping, ModelCheckpoint
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    TensorDataset,
+)
+from torchmetrics import CatMetric, MeanAbsoluteError, MeanSquaredError, MetricCollection, SpearmanCorrCoef
 from torchmetrics.retrieval import RetrievalMRR
 
 from lightning_ddpx import predict_in_order
@@ -192,3 +201,86 @@ def test_predictions_come_once_each_and_in_order(ranks, size):
             assert_same(output.value, Regression(0)(torch.arange(count)))
             assert output.parts[0].tolist() == list(range(count))
             assert output.parts[1] == {"name": [f"row {row}" for row in range(count)]}
+
+
+class Echoes(Regression):
+    def predict_step(self, batch, index):
+        return batch
+
+
+class Subclassed(DistributedSampler):
+    pass
+
+
+class PadsByItself(DistributedSampler):
+    def __iter__(self):
+        return super().__iter__()
+
+
+def predict_with(kind):
+    data = torch.arange(7)
+    if kind == "batches":
+        loader = DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), 2, False))
+    elif kind == "batched data":
+        loader = DataLoader(data.split(2), None, shuffle=True)
+    else:
+        loader = DataLoader(data, 2, sampler=kind(SequentialSampler(data)))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rows = predict_in_order(trainer(), Echoes(), loader).tolist()
+    return rows, any("pad 7 samples to 9" in str(one.message) for one in caught)
+
+
+@pytest.mark.parametrize("kind", ["batches", "batched data", Subclassed, DistributedSamplerWrapper])
+def test_other_samplers_give_each_prediction_once_and_in_order(ranks, kind):
+    assert ranks(3).run(predict_with, kind) == [(list(range(7)), False)] * 3
+
+
+def test_padding_that_cannot_be_removed_is_warned_of(ranks):
+    assert all(warned for _, warned in ranks(3).run(predict_with, PadsByItself))
+
+
+def test_a_list_that_could_be_fields_or_samples_is_refused():
+    data = TensorDataset(Y[:6], -Y[:6])
+    assert_same(predict_in_order(trainer("auto"), Echoes(), DataLoader(data, 3)), [Y[:6], -Y[:6]])
+    with pytest.raises(ValueError, match="fields or samples"):
+        predict_in_order(trainer("auto"), Echoes(), DataLoader(data, 2))
+
+
+class Collects(Callback):
+    def __init__(self):
+        self.seen = CatMetric()
+
+    def on_validation_batch_end(self, job, model, outputs, rows, index):
+        self.seen.update(rows)
+        assert job.log_dir  # a broadcast
+
+    def on_validation_epoch_end(self, job, model):
+        self.rows = self.seen.compute().tolist()
+
+
+def collect_in_a_callback():
+    trainer(callbacks=(collects := Collects())).validate(Unsynced(), DataLoader(range(2)), verbose=False)
+    return collects.rows
+
+
+def test_a_callback_may_broadcast_and_keep_a_metric_with_fewer_samples_than_ranks(ranks):
+    assert ranks(3).run(collect_in_a_callback) == [[0, 1]] * 3
+
+
+class Plateaus(Regression):
+    def validation_step(self, rows, index):
+        self.log("score", float(self.current_epoch * (2 if rank() else -1)))  # it improves on rank 0 alone
+
+    def configure_optimizers(self):
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(super().configure_optimizers(), patience=0)
+        return {"optimizer": scheduler.optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "score"}}
+
+
+def follow_a_plateau():
+    (job := trainer(max_epochs=3)).fit(Plateaus(), DataLoader(range(2)), DataLoader(range(2)))
+    return job.optimizers[0].param_groups[0]["lr"]
+
+
+def test_a_value_that_sets_the_learning_rate_is_always_synced(ranks):
+    assert ranks(2).run(follow_a_plateau) == pytest.approx([0.05 / 100] * 2)

@@ -24,6 +24,8 @@ METHODS = {
     f"{EPOCHS}.run": "data_fetcher",
     f"{EPOCHS}.advance": "data_fetcher",
     f"{EPOCHS}._broadcast_sigterm_tensor": "",
+    f"{EPOCHS}._on_before_fetch": "",
+    f"{EPOCHS}._on_after_fetch": "",
     f"{EPOCHS}._should_check_val_fx": "data_fetcher",
     f"{EPOCHS}.automatic_optimization.run": "optimizer batch_idx kwargs",
     f"{EPOCHS}.automatic_optimization._training_step": "kwargs",

@@ -1,13 +1,17 @@
+import random
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 from lightning_ddpx import ContrastiveModule
+from lightning_ddpx.functional import seed_generators
 from tests.oracles import assert_same, dense_loss, gradients, retrieval
+from tests.ranks import rank
 from tests.trainer.jobs import X, in_batches, own, sgd, train_alone, trainer
 
 
@@ -150,3 +154,35 @@ def test_a_subclass_needs_only_encode():
         after["test_loss/dataloader_idx_1"] < before["val_loss"]
         and after["test_mrr/dataloader_idx_1"] > before["val_mrr"]
     )
+
+
+def fit_then_score_on_one_device(strategy):
+    trainer().fit(model := Twins(), DataLoader(range(29), 6))
+    if rank() == 0:
+        return trainer(strategy, devices=1).validate(model, DataLoader(range(30, 47), 12), verbose=False)[0]
+    return None
+
+
+@pytest.mark.parametrize("strategy", ["auto", None])
+def test_one_device_works_alone_after_several(ranks, strategy):
+    want = {name: torch.as_tensor(value).item() for name, value in fit_alone(29, 17)[1].items()}
+    assert ranks(2).run(fit_then_score_on_one_device, strategy)[0] == pytest.approx(want, abs=1e-10)
+
+
+class Noisy(Twins):
+    def encode(self, rows):
+        a, b = super().encode(rows)
+        return a * (random.random() + np.random.rand()), b + torch.randn(b.shape, generator=self.generator)
+
+
+def test_micro_batches_replay_every_global_generator_and_refuse_others():
+    def step(model, chunks, generator=None):
+        seed_generators(1)
+        model.generator = generator
+        model.loss(*map(torch.cat, zip(*(model.predict_step(rows, 0) for rows in chunks), strict=True))).backward()
+        return gradients(model), random.random(), np.random.rand()
+
+    rows = torch.arange(20)
+    assert_same(step(Noisy(8), [rows]), step(Noisy(), rows.split(8)))
+    with pytest.raises(RuntimeError, match="views then differed"):
+        step(Noisy(8), [rows], torch.Generator())

@@ -1,6 +1,7 @@
 """Sharded tables and sharded optimizers under the Trainer."""
 
 import time
+import warnings
 from functools import partial
 from unittest import mock
 
@@ -299,6 +300,33 @@ class Normalises(torch.optim.SGD):
             one.data -= 0 if one.grad is None else 0.01 * one.grad / one.grad.norm()
 
 
+class NormalisesHead(torch.optim.SGD):
+    """Mixes rows only in the second group, as LARS does only where there is weight decay."""
+
+    def __init__(self, groups):
+        super().__init__([groups[1] | {"adapts": False}, groups[0] | {"adapts": True}])
+
+    def step(self, closure):
+        closure()
+        for group in self.param_groups:
+            for one in (one for one in group["params"] if one.grad is not None):
+                one.data -= 0.01 * one.grad / (one.grad.norm() if group["adapts"] else 1)
+
+
+class HasModes(torch.optim.SGD):
+    def eval(self):
+        """As the schedule-free optimizers have."""
+
+
+class Sly(torch.optim.SGD):
+    """Behaves on the small matrices of a trial, and differs between ranks on larger ones."""
+
+    def step(self, closure):
+        closure()
+        for one in self.param_groups[0]["params"]:
+            one.data -= 0 if one.grad is None else (1e-3 if len(one) < 5 else 1e-3 * (1 + rank())) * one.grad
+
+
 class ClipsByItself(Coded):
     def on_before_optimizer_step(self, optimizer):
         nn.utils.clip_grad_norm_(self.parameters(), 0.01)
@@ -318,6 +346,9 @@ def fit_refused(strategy, kind, *arguments):
         ((SHARDED, Coded, None, Adapts), "cannot shard Adapts"),
         (({}, Coded, {}, torch.optim.Adafactor), "Adafactor mixes a matrix's rows"),
         (({}, Coded, {}, Normalises), "Normalises mixes a matrix's rows"),
+        (({}, Coded, {}, NormalisesHead), "NormalisesHead mixes a matrix's rows"),
+        ((SHARDED, Coded, None, HasModes), "its eval()"),
+        (({}, Coded, {}, Sly), "The optimizer may need every parameter"),
         (({}, ClipsByItself, {}, sgd), "self.clip_gradients"),
     ],
 )
@@ -343,3 +374,54 @@ def test_the_profiler_names_the_slow_rank_and_its_cause(ranks):
     assert first["wait_ms"] > 50 and second["data_ms"] > 100
     assert first["sent_bytes"] == sum(one.nbytes for one in Validated().parameters())
     assert {"profile/compute_ms", "profile/sync_ms"} <= keys and "ddpx: pack bucket 0" in events
+
+
+class SlowHook(Validated):
+    def on_train_batch_end(self, *_):
+        time.sleep(0.05)
+
+
+def test_the_profiler_counts_hooks_as_computing():
+    trainer("auto", callbacks=(profiler := StepProfiler()), max_epochs=1).fit(SlowHook(), DataLoader(range(4)))
+    assert profiler.means[0]["compute_ms"] > 30 > profiler.means[0]["data_ms"] > 0
+
+
+def keep_the_optimizer(size, second, folder):
+    model = Coded()
+    optimizer = ADAM(model.parameters())
+    model.configure_optimizers = lambda: optimizer
+    trainer(SHARDED if size > 1 else "auto").fit(model, loader(size))
+    if size > 1:
+        with pytest.raises(RuntimeError, match="only one rank's share"):
+            optimizer.step()
+    (job := trainer(second if size > 1 else "auto")).fit(model, loader(size))
+    job.save_checkpoint(path := folder / f"{size}.ckpt")
+    state = torch.load(path)["optimizer_states"][0]
+
+    model.on_train_start = lambda: optimizer.load_state_dict(state)  # a warm start
+    (job := trainer(SHARDED if size > 1 else "auto")).fit(model, loader(size))
+    job.save_checkpoint(path)
+    return model.state_dict(), torch.load(path)["optimizer_states"][0]["state"]
+
+
+@pytest.mark.parametrize("second", [{}, SHARDED])
+def test_an_optimizer_may_be_kept_between_fits_and_loaded_by_hand(ranks, tmp_path, second):
+    want = keep_the_optimizer(1, None, tmp_path)
+    assert_same(ranks(2).run(keep_the_optimizer, 2, second, tmp_path), [want] * 2, 1e-9)
+
+
+class Tied(Coded):
+    def forward(self, rows):
+        return super().forward(rows) + self.table.weight.mean()
+
+
+def warnings_of(kind):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer(max_steps=1).fit(kind({}), loader(2))
+    return [str(one.message) for one in caught if "DistEmbedding" in str(one.message)]
+
+
+def test_a_loss_that_uses_a_tables_weight_is_warned_of(ranks):
+    assert ranks(2).run(warnings_of, Coded) == [[], []]
+    assert all("only this rank's rows" in message for (message,) in ranks(2).run(warnings_of, Tied))

@@ -4,11 +4,12 @@ import random
 
 import pytest
 import torch
+from lightning.pytorch import Callback
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
-from torchmetrics import MeanSquaredError
+from torchmetrics import MeanSquaredError, SumMetric
 
-from lightning_ddpx import ClipLoss, all_gather_with_grad
+from lightning_ddpx import ClipLoss, GatherMixin, all_gather_with_grad
 from tests.oracles import assert_same, dense_loss
 from tests.trainer.jobs import Regression, X, Y, deal, mean_of_ranks, own, steps_of, train_alone, trainer
 
@@ -189,3 +190,51 @@ def test_a_short_loader_cycles_beside_a_long_one(ranks):
     assert [[step["long"] for step in seen] for seen in results] == [[[10], [12], [14]], [[11], [13], [15]]]
     assert [[step["short"] for step in seen] for seen in results] == [[[0], [2], [0]], [[1], [1], [1]]]
     assert all("rank 1 has no batch" in message for message in ranks(2).errors(fit_two_loaders, 1))
+
+
+class LocalRows(GatherMixin, Regression):
+    """The usual InfoNCE of this rank's rows against all columns."""
+
+    def training_step(self, rows, index):
+        a, b = self.body(X[rows]), self.all_gather_with_grad(self.body(X[rows - 1]))
+        own = torch.nn.functional.cross_entropy(a @ b.T, torch.arange(len(b))[self.local_rows(a)], reduction="sum")
+        return self.all_reduce_with_grad(own) / len(b)
+
+
+SHRINKING = [[torch.arange(3)], [], [torch.arange(3, 7), torch.arange(7, 12), torch.arange(12, 17), torch.arange(2)]]
+
+
+def fit_local_rows():
+    trainer().fit(model := LocalRows(), own(SHRINKING))
+    return model.state_dict()
+
+
+def test_a_loss_over_local_rows_works_on_a_filler(ranks):
+    def loss(model, index, batches):
+        rows = torch.cat(list(batches.values()))
+        return torch.nn.functional.cross_entropy(
+            model.body(X[rows]) @ model.body(X[rows - 1]).T, torch.arange(len(rows))
+        )
+
+    assert_same(ranks(3).run(fit_local_rows), [train_alone(Regression(0), steps_of(SHRINKING), loss)] * 3)
+
+
+class Counts(Callback):
+    def on_fit_start(self, job, model):
+        self.metrics, self.running = {"rows": SumMetric()}, []
+
+    def on_train_batch_end(self, job, model, outputs, rows, index):
+        self.metrics["rows"].update(len(rows))
+        self.running.append(int(self.metrics["rows"].compute()))
+
+    def on_train_epoch_end(self, job, model):
+        self.running.append(int(self.metrics["rows"].compute()))
+
+
+def count_in_a_callback():
+    trainer(callbacks=(counts := Counts()), max_epochs=1).fit(Regression(), own(deal((3, 0, 1))))
+    return counts.running
+
+
+def test_a_filler_stays_out_of_a_callbacks_metric_and_its_running_value(ranks):
+    assert ranks(3).run(count_in_a_callback) == [[4, 6, 8, 8]] * 3
