@@ -4,7 +4,7 @@ import statistics
 from functools import partial
 
 import torch
-from fitting import Contender, fused_adamw, peak_mib, race
+from fitting import Contender, check_weights, fused_adamw, peak_mib, race
 from harness import describe_machine, on_ranks, print_header, print_row
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -12,11 +12,13 @@ from training import tuned
 
 from lightning_ddpx import DDPXStrategy, DistEmbedding
 
-ROWS, WIDTH = 500_000, 128
+ROWS, WIDTH, CHECKED_ROWS = 500_000, 128, 5000
 
 
 def network(rows: int, sharded: bool, sparse: bool) -> nn.Module:
     layers = [nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True) for _ in range(2)]
+    if rows == CHECKED_ROWS and sharded:  # from the same first values as the plain table
+        return nn.Sequential(DistEmbedding(nn.Embedding(rows, WIDTH).weight, sparse=sparse), *layers)
     table = DistEmbedding(shape=(rows, WIDTH), sparse=sparse) if sharded else nn.Embedding(rows, WIDTH, sparse=sparse)
     return nn.Sequential(table, *layers)
 
@@ -44,6 +46,9 @@ def contender(strategy, sparse: bool, rows: int = ROWS) -> Contender:
 
 if __name__ == "__main__":
     print(f"{describe_machine()}; two ranks of one thread")
+    for is_sparse in (False, True):
+        pair = {kind.__name__: contender(kind, is_sparse, CHECKED_ROWS) for kind in (DDPStrategy, DDPXStrategy)}
+        on_ranks(2, check_weights, pair)
     dense = {
         "ddp": contender(DDPStrategy, False),
         "ddp, tuned": contender(partial(tuned, 25), False),
@@ -57,7 +62,7 @@ if __name__ == "__main__":
         "DistEmbedding, ten times the rows": contender(DDPXStrategy, True, 10 * ROWS),
     }
     for title, contenders in (("dense, fused AdamW", dense), ("sparse, SparseAdam", sparse)):
-        seconds = on_ranks(2, race, contenders, 8, 3, False)[0]  # the two kinds of table draw different first values
+        seconds = on_ranks(2, race, contenders, 8, 3)[0]
         best = min(value for name, value in seconds.items() if name.startswith("ddp"))
         print_header(title, "step", "over the best stock", "peak memory a rank")
         for name, one in contenders.items():

@@ -7,7 +7,8 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -18,6 +19,8 @@ from harness import status_mib
 from torch import nn
 from torch.utils.data import DataLoader
 
+from lightning_ddpx.sync.heap import keep_freed_memory
+
 WARM_UP_STEPS = 3
 
 
@@ -27,6 +30,7 @@ class Contender:
     batch: Callable[[], torch.Tensor]
     optimizers: Callable[[nn.Module], Any]
     strategy: Callable[[], Any] | None  # None: each process trains alone
+    keeps_heap: bool = False  # whether it gets the malloc setting that ddpx makes for itself
 
 
 class Model(L.LightningModule):
@@ -72,27 +76,45 @@ def fit(contender: Contender, steps: int) -> tuple[float, Model]:
         enable_model_summary=False,
     )
     dist.barrier()
+    stop_keeping = keep_freed_memory(2 * sum(one.nbytes for one in model.parameters()) if contender.keeps_heap else 0)
     trainer.fit(model, loader)
+    stop_keeping()
     medians: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(medians, statistics.median(b - a for a, b in pairwise(model.starts[WARM_UP_STEPS:])))
     return max(medians), model
 
 
-def race(contenders: Mapping[str, Contender], steps: int, rounds: int, compare: bool = True) -> dict[str, float]:
-    """Each contender's median over rounds in which they take turns. All but the floor must reach the same weights."""
+def race(contenders: Mapping[str, Contender], steps: int, rounds: int) -> dict[str, float]:
+    """Each contender's median over rounds in which they take turns."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    reference = None
-    for turn in range(rounds):
+    for _ in range(rounds):
         for name, contender in contenders.items():
-            seconds, model = fit(contender, steps)
-            times[name].append(seconds)
-            if compare and contender.strategy and turn == 0:
-                reference = reference or model.state_dict()
-                # Adam turns a rounding difference in a tiny gradient into a whole step, so the mean is compared.
-                for key, value in model.state_dict().items():
-                    assert (value - reference[key]).abs().mean() < 1e-4 * (1 + steps / 20), f"{name} differs in {key}"
-            del model
+            times[name].append(fit(contender, steps)[0])
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def check_weights(contenders: Mapping[str, Contender]) -> None:
+    """All but the floor must reach the same weights, to a thousandth of how far those move."""
+    start = reference = None
+    for name, contender in contenders.items():
+        if contender.strategy:
+            start = _weights(Model(contender)) if start is None else start
+            weights = _weights(fit(replace(contender, optimizers=partial(_linear, contender.optimizers)), 2)[1])
+            reference = weights if reference is None else reference
+            assert (weights - reference).norm() < 1e-3 * (reference - start).norm(), f"{name} reaches other weights"
+
+
+def _linear(optimizers: Callable, network: nn.Module) -> torch.optim.Optimizer:
+    """With a large epsilon Adam's step follows the gradient's scale, which it otherwise hides."""
+    optimizer = optimizers(network)
+    for part in (optimizer, getattr(optimizer, "dense", optimizer)):
+        for group in part.param_groups:
+            group.update(lr=0.1, eps=1.0, weight_decay=0.0)
+    return optimizer
+
+
+def _weights(model: Model) -> torch.Tensor:
+    return torch.cat([value.flatten() for value in model.state_dict().values()])
 
 
 def peak_mib(contender: Contender) -> tuple[float, float]:

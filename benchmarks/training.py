@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from fitting import Contender, fused_adamw, peak_mib, race
+from fitting import Contender, check_weights, fused_adamw, peak_mib, race
 from harness import describe_machine, on_ranks, print_header, print_row
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
@@ -59,19 +59,21 @@ def contenders_for(workload: str, bucket_mb: float) -> dict[str, Contender]:
     return {
         "ddp": of(fused_adamw, DDPStrategy),
         "ddp, tuned": of(fused_adamw, partial(tuned, bucket_mb)),
+        "ddp, tuned, our malloc setting": of(fused_adamw, partial(tuned, bucket_mb), keeps_heap=True),
         "ddp, tuned, ZeRO": of(zero, partial(tuned, bucket_mb)),
         "ddpx": of(fused_adamw, DDPXStrategy),
         "ddpx, sharded": of(fused_adamw, partial(DDPXStrategy, shard_optimizer=True)),
         "ddpx, gloo": of(fused_adamw, partial(DDPXStrategy, backend="gloo")),
-        "no communication": of(fused_adamw, None),
+        "no communication": of(fused_adamw, None, keeps_heap=True),
     }
 
 
 def compare(workload: str, rounds: int) -> dict[str, float]:
     steps, run = WORKLOADS[workload][2], partial(on_ranks, 2, backend=BACKEND)
     sizes = {size: contenders_for(workload, size)["ddp, tuned"] for size in (1, 5, 25, 100)}
-    by_size = run(race, sizes, steps, 2, False)[0]
+    by_size = run(race, sizes, steps, 2)[0]
     contenders = contenders_for(workload, bucket_mb := min(by_size, key=by_size.get))
+    run(check_weights, contenders)
     seconds = run(race, contenders, steps, rounds)[0]
     best = min(value for name, value in seconds.items() if name.split(",")[0] == "ddp")
     print_header(
