@@ -62,12 +62,13 @@ class Mesh:
 
     def send(self, message: bytes = b".", files: Sequence[int] = ()) -> None:
         for peer in self._peers.values():
-            # A peer that has gone is reported by the receive that follows, after what it had sent is read.
-            with contextlib.suppress(ConnectionError):
+            try:
                 if files:
                     socket.send_fds(peer, [message], files)
                 else:
                     peer.send(message, socket.MSG_NOSIGNAL)
+            except ConnectionError:
+                pass  # the receive that follows reports a peer that has gone, after what it had sent is read
 
     def receive_files(self) -> dict[int, int]:
         """The descriptor that each peer passed to `send`, if any. The caller closes them."""

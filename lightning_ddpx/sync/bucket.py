@@ -108,7 +108,8 @@ class Bucket:
         return True
 
     def _references(self, slots: Sequence[int]) -> int:
-        return max(sys.getrefcount(self.views[slot]) + self.views[slot]._use_count() for slot in slots)  # type: ignore[attr-defined]
+        views = list(map(self.views.__getitem__, slots))
+        return max(map(sys.getrefcount, views)) + max(map(Tensor._use_count, views))  # type: ignore[attr-defined]
 
 
 class LoneBucket(Bucket):

@@ -1,9 +1,11 @@
 """The state of one gradient sync: which gradients have arrived, which buckets have left, and what remains."""
 
+import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 from typing import NamedTuple
 
 from torch import Tensor
@@ -18,6 +20,7 @@ from lightning_ddpx.sync.stragglers import average_straggler
 
 # Smaller gradients are copied into their bucket together, in one call.
 _ADOPT_NUMEL = 1 << 15
+_GRAD, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
 
 
 class _Report(NamedTuple):
@@ -161,8 +164,13 @@ class Engine:
         report = _Report(set(), set(), {}, [] if self._fitted else list(self._arrived))
         for bucket in self.buckets[: self.launched]:
             report.absent.update(bucket.absent)
-        for index, parameter in enumerate(self.parameters):
-            gradient, home = parameter.grad, self._homes.get(index, -1)
+        gradients = list(map(_GRAD, self.parameters))
+        if not self.launched and len(self._fresh) == len(self._homes) == len(gradients):
+            with contextlib.suppress(AttributeError):  # None
+                if not any(map(_IS_SPARSE, gradients)):
+                    return report  # all as planned, found without a loop in Python
+        for index, gradient in enumerate(gradients):
+            home = self._homes.get(index, -1)
             is_new = index in self._fresh or not self.sees_all
             if gradient is not None and (home < self.launched or gradient.is_sparse):
                 report.outside[index] = gradient.sparse_dim() if gradient.is_sparse else 0, is_new or home >= 0

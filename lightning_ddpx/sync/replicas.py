@@ -24,7 +24,8 @@ class Inventory:
         self.parameters = {name: value for name, value in module.named_parameters() if name not in self._ignored}
         modules = dict(module.named_modules())
         self._buffer_tables = [(f"{name}." if name else "", part._buffers) for name, part in modules.items()]
-        self._tables = [table for part in modules.values() for table in (part._parameters, part._modules)]
+        tables = [table for part in modules.values() for table in (part._parameters, part._modules)]
+        self._tables: list[Any] = [table for table in tables if isinstance(table, dict)]  # not TorchScript's
         self._members = self._list_members()
         self._kept_alive = list(modules.values())  # or a new module could get an old one's id
         if lazy := [name for name, value in self.parameters.items() if nn.parameter.is_lazy(value)]:
@@ -50,7 +51,7 @@ class Inventory:
         return self._list_layouts() != self.layouts
 
     def _list_members(self) -> list[int]:
-        return [id(member) for table in self._tables if table for member in table.values()]
+        return list(map(id, chain.from_iterable(map(dict.values, filter(None, self._tables)))))
 
     def _list_addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, self.parameters.values()))

@@ -228,9 +228,10 @@ class DistributedDataParallel(nn.Module):
             copy_tensors(self._team, "the broadcast of buffers", buffers, self._buffer_source)
 
     def _weigh(self, weight: float) -> None:
-        self._weight = weight
-        if self._hooks is not None:
-            self._hooks.weigh(weight)
+        if weight != self._weight:  # setting a module's attribute is slow
+            self._weight = weight
+            if self._hooks is not None:
+                self._hooks.weigh(weight)
 
     def _name_unused(self) -> None:
         engine = self._engine

@@ -139,7 +139,7 @@ class Lockstep:
             self.wrapper._weigh(0.0 if self.team.is_filler else self.team.size / self.team.givers)
 
     def _follow_buffers(self, givers: list[int]) -> None:
-        if self.wrapper is not None and givers:
+        if self.wrapper is not None and givers and self.wrapper._buffer_source != givers[0]:
             self.wrapper._buffer_source = givers[0]
 
     def _zero(self) -> Tensor:
