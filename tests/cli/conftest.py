@@ -2,8 +2,8 @@ import contextlib
 import io
 import json
 import os
-import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -16,6 +16,7 @@ from lightning.pytorch import Trainer
 from lightning_ddpx.cli import main
 from lightning_ddpx.meds import write_synthetic_cohort
 from tests.meds.folders import private_cache  # noqa: F401
+from tests.programs import Program
 
 OWN_CONFIGS = ["--config-dir", Path(__file__).parent / "own_configs"]
 
@@ -39,11 +40,12 @@ class Run:
 
 
 def command(cwd, *arguments, fails=False):
-    """Everything that the real command prints."""
-    line = [sys.executable, "-m", "lightning_ddpx", *map(str, arguments)]
-    result = subprocess.run(line, cwd=cwd, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
-    assert bool(result.returncode) == fails, result.stdout
-    return result.stdout
+    """Everything that the command prints, in a process of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        status = Program("lightning_ddpx", arguments, cwd, log := Path(folder, "log")).wait()
+        output = log.read_text()
+    assert bool(status) == fails, output
+    return output
 
 
 def command_here(cwd, *arguments):

@@ -1,5 +1,7 @@
 """The real command, in real processes."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -18,7 +20,8 @@ def assert_same_result(run, expected, tolerance=1e-9):
 
 
 def test_with_no_arguments_it_learns_and_says_so_once(tmp_path):
-    output = command(tmp_path)
+    line = [sys.executable, "-m", "lightning_ddpx"]
+    output = subprocess.check_output(line, cwd=tmp_path, text=True, stderr=subprocess.STDOUT)
     (folder,) = (tmp_path / "outputs").iterdir()
     run = Run(folder, output)
     assert run.summary["world_size"] == (torch.cuda.device_count() or 2)

@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from tests.oracles import assert_same
+from tests.programs import Program
 from tests.ranks import free_port
 from tests.trainer.jobs import Regression, in_batches, train_alone
 
@@ -19,13 +20,16 @@ ROOT = Path(__file__).parent.parent.parent
 
 
 class Launch(contextlib.AbstractContextManager):
-    def __init__(self, folder, before=(), python=(), environment=None, **settings):
+    def __init__(self, folder, before=(), python=(), environment=None, cold=False, **settings):
         self.folder, self.log = folder, folder / f"output {len(list(folder.glob('output *')))}"
-        command = [*before, sys.executable, *python, "-m", "tests.trainer.script", folder, json.dumps(settings)]
+        module, *arguments = "tests.trainer.script", folder, json.dumps(settings)
         variables = {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        if not (before or python or environment or cold):
+            self.process = Program(module, arguments, ROOT, self.log, variables)
+            return
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                command,
+                [*before, sys.executable, *python, "-m", module, *arguments],
                 cwd=ROOT,
                 env=os.environ | variables | (environment or {}),
                 stdout=log,
@@ -68,7 +72,8 @@ class Launch(contextlib.AbstractContextManager):
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 state, _, _, session = (folder / "stat").read_text().rpartition(")")[2].split()[:4]
-                ours = int(session) == self.process.pid or f"\0{self.folder}\0" in (folder / "cmdline").read_text()
+                ours = self.process.pid in (int(folder.name), int(session))
+                ours = ours or f"\0{self.folder}\0" in (folder / "cmdline").read_text()
                 if ours and state != "Z":
                     found.append(int(folder.name))
         return found
