@@ -82,7 +82,7 @@ def compare(workload: str, rounds: int) -> dict[str, float]:
     for name, contender in contenders.items():
         peak, state = map(statistics.mean, zip(*run(peak_mib, contender), strict=True))
         print_row(
-            name, f"{seconds[name] * 1e3:.3g} ms", f"{best / seconds[name]:.2f}x", f"{peak:.0f} MiB", f"{state:.1f} MiB"
+            name, f"{seconds[name] * 1e3:.4g} ms", f"{best / seconds[name]:.2f}x", f"{peak:.0f} MiB", f"{state:.1f} MiB"
         )
     return {name: best / value for name, value in seconds.items()}
 
@@ -96,8 +96,8 @@ def chart(speeds: dict[str, dict[str, float]]) -> None:
             "tab:orange" if name.startswith("ddpx") else "tab:blue" if "ddp" in name else "silver" for name in row
         ]
         axis.bar_label(axis.barh(list(row), list(row.values()), color=colours), fmt="%.2f", padding=2)
-        axis.set(title=workload, xlabel="steps for each of the best stock's")
-        axis.margins(x=0.18)
+        axis.set(title=workload, xlim=(0, 1.3 * max(max(one.values()) for one in speeds.values())))
+    figure.supxlabel("speed over the best stock contender", fontsize="medium")
     axes[0].invert_yaxis()
     figure.savefig(Path(__file__).parent.parent / "docs" / "training.png", dpi=110)
 
