@@ -9,6 +9,7 @@ from torch import nn
 
 from lightning_ddpx import DistEmbedding, DistributedDataParallel
 from lightning_ddpx.comm.groups import connect
+from lightning_ddpx.sync.heap import return_freed_memory
 from tests.oracles import assert_same, randn
 from tests.ranks import rank
 
@@ -109,6 +110,7 @@ def test_files_are_joined_by_rows(ranks, files):
 
 def resident_growth(path):
     def resident():
+        return_freed_memory()  # how much glibc keeps depends on the tests before
         return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
 
     DistEmbedding(shape=(4, 2))
