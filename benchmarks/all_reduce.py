@@ -7,7 +7,7 @@ import torch.distributed as dist
 from harness import describe_machine, median_seconds, on_ranks, print_header, print_row
 
 from lightning_ddpx.comm.groups import connect
-from lightning_ddpx.comm.transport import LentBuffer
+from lightning_ddpx.comm.transports.base import LentBuffer
 
 CPU = torch.device("cpu")
 

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sized
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
+from lightning_ddpx.comm.agree import first_difference
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.collectives import average_in_place
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.data.sharding import without_padding
@@ -19,8 +21,9 @@ from lightning_ddpx.sharding.embedding import DistEmbedding, shards_in
 from lightning_ddpx.sharding.shard import split_tables
 from lightning_ddpx.sharding.state import move_state, own_state, whole_state
 from lightning_ddpx.sync.batchnorm import has_batch_norm, synchronize_batch_norm
-from lightning_ddpx.sync.replicas import Inventory, check_same_tensors
-from lightning_ddpx.sync.stragglers import average_straggler
+from lightning_ddpx.sync.comparing import check_same_tensors
+from lightning_ddpx.sync.inventory import Inventory
+from lightning_ddpx.sync.leftovers import average_leftover
 from lightning_ddpx.sync.wrapper import DistributedDataParallel
 
 __all__ = [
@@ -37,6 +40,14 @@ __all__ = [
 ]
 
 
+class _Averaging(NamedTuple):
+    choice: tuple[bool, bool]  # params and grads
+    sparse_dims: list[int | None]  # of each gradient: 0 if it is dense, and None if there is none
+
+
+_AVERAGE = Call("average_params_grads", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_Averaging)
+
+
 def seed_generators(seed: int) -> None:
     """Seed Python, NumPy, torch and every GPU."""
     np.random.seed(seed)  # first, since it is the one that refuses some seeds
@@ -51,21 +62,26 @@ def average_params_grads(module: nn.Module, params: bool = False, grads: bool = 
     A missing gradient counts as zero, and stays None if no rank has one. A `DistEmbedding` is left alone: its rows
     have no replicas, and its backward has averaged their gradient.
     """
-    if (team := find_team()) is None:
+    team = find_team()
+    if team.size == 1:
         return
     named = Inventory(module).parameters
-    check_same_tensors(team, "average_params_grads", named)
+    check_same_tensors(team, named, "for average_params_grads")
     parameters = [one for one in named.values() if one.is_floating_point() or one.is_complex()]
     mine = [None if one.grad is None else one.grad.sparse_dim() * one.grad.is_sparse for one in parameters]
-    (asked, *others), kinds = zip(*team.exchange("average_params_grads", ((params, grads), mine)), strict=True)
-    if any(other != asked for other in others):
-        raise ValueError(f"average_params_grads: the ranks passed different (params, grads): {[asked, *others]}.")
+    answers = team.exchange(_AVERAGE, _Averaging((params, grads), mine))
+    if difference := first_difference(answers.facts, key=lambda answer: answer.choice):
+        raise ValueError(
+            f"average_params_grads: rank 0 passed (params, grads) = {difference.first.choice} but rank "
+            f"{difference.rank} passed {difference.other.choice}."
+        )
     tensors: list[Tensor] = list(parameters) if params else []
-    for parameter, *theirs in zip(parameters, *kinds, strict=True) if grads else ():
-        if not (sparse_dims := set(theirs) - {None}):
+    for position, parameter in enumerate(parameters if grads else ()):
+        sparse_dims = {dims for answer in answers.values() if (dims := answer.sparse_dims[position]) is not None}
+        if not sparse_dims:
             continue
         if 0 not in sparse_dims:
-            parameter.grad = average_straggler(team, parameter, parameter.grad, max(sparse_dims))
+            parameter.grad = average_leftover(team, parameter, parameter.grad, max(sparse_dims))
             continue
         parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.to_dense()
         tensors.append(parameter.grad)
@@ -74,8 +90,7 @@ def average_params_grads(module: nn.Module, params: bool = False, grads: bool = 
 
 def clip_grad_norm(module: nn.Module, max_norm: float) -> Tensor:
     """Like `torch.nn.utils.clip_grad_norm_`, with all rows of a `DistEmbedding` and with sparse gradients."""
-    tables = shards_in(module)
-    return clip_by_norm(find_team() if tables else None, module.parameters(), tables, max_norm)
+    return clip_by_norm(find_team(), module.parameters(), shards_in(module), max_norm)
 
 
 def optimiser_to(optimiser: Optimizer, device: str | torch.device) -> None:
@@ -87,7 +102,7 @@ def optimiser_to(optimiser: Optimizer, device: str | torch.device) -> None:
 def optimiser_state(optimiser: Optimizer) -> dict[str, Any]:
     """Its `state_dict` with all rows of a `DistEmbedding`. Every rank must call it, and rank 0 gets the one to save."""
     team = find_team()
-    return optimiser.state_dict() if team is None else whole_state(team, optimiser, split_tables(), is_sharded=False)
+    return optimiser.state_dict() if team.size == 1 else whole_state(team, optimiser, split_tables(), is_sharded=False)
 
 
 def load_optimiser_state(optimiser: Optimizer, state: dict[str, Any]) -> None:
@@ -105,7 +120,7 @@ def to(
         sync_modules: Whether batch norm takes its statistics over all ranks.
         device: "cpu", "cuda" or "mps". By default the first of CUDA, MPS and the CPU that is present.
     """
-    has_others = find_team() is not None
+    has_others = find_team().size > 1
     if device is None:  # no backend carries MPS tensors between ranks
         has_mps = torch.backends.mps.is_available() and not has_others
         device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"

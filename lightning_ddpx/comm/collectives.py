@@ -1,14 +1,17 @@
 """Collectives that check their arguments across ranks. Gradients are `gather.py`'s business."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from lightning_ddpx import _torch
+from lightning_ddpx.comm.agree import Problem, first_difference, raise_first
+from lightning_ddpx.comm.calls import Answers, Call, Filler, StandIn
 from lightning_ddpx.comm.team import Team
-from lightning_ddpx.comm.transport import Op
+from lightning_ddpx.comm.transports.base import Op
 
 _BROADCAST_BYTES = 32 * 1024 * 1024
 
@@ -16,13 +19,12 @@ _BROADCAST_BYTES = 32 * 1024 * 1024
 class Spec(NamedTuple):
     """What a rank says about its tensor."""
 
-    shape: tuple[int, ...]
-    dtype: str
-    device: str
-    counts: bool = True  # not so on a filler
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    device: str = ""
     needs_grad: bool = False
-    extra: Any = None
-    problem: str | None = None
+    extra: Any = None  # a further argument, which must be the same on all ranks
+    problem: Problem | None = None
 
     def new(self, shape: Sequence[int], fill: float = 0) -> Tensor:
         return torch.full(tuple(shape), fill, dtype=getattr(torch, self.dtype), device=self.device)
@@ -30,68 +32,95 @@ class Spec(NamedTuple):
 
 @dataclass
 class Agreement:
-    """The outcome of announcing a call: each rank's spec, or None for a rank that stands by."""
+    """A call that the ranks have announced, with tensors that fit each other."""
 
     team: Team
-    specs: list[Spec | None]
+    specs: Answers[Spec]
 
     @property
     def first(self) -> Spec:
-        return next(spec for spec in self.specs if spec is not None)
+        return self.specs.first
 
     @property
     def counts(self) -> list[int]:
         """The rows that each rank adds."""
-        return [spec.shape[0] if spec and spec.counts else 0 for spec in self.specs]
+        counted = self.specs.facts
+        return [counted[rank].shape[0] if rank in counted else 0 for rank in range(self.team.size)]
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether this rank adds its tensor."""
+        return self.team.rank in self.specs.facts
 
     @property
     def contributors(self) -> int:
-        return sum(spec is not None and spec.counts for spec in self.specs)
+        return len(self.specs.facts)
 
     @property
     def needs_grad(self) -> bool:
-        return any(spec is not None and spec.needs_grad for spec in self.specs)
+        return any(spec.needs_grad for spec in self.specs.with_fillers.values())
 
 
-def announce(team: Team, call: str, tensor: Any, extra: Any = None, detail: object = None) -> Agreement:
-    if not isinstance(tensor, Tensor):
-        spec = Spec((), "", "", problem=f"a {type(tensor).__name__}")
-    elif tensor.layout != torch.strided:
-        spec = Spec((), "", "", problem=f"a {tensor.layout} tensor")
-    else:
-        needs_grad = tensor.requires_grad and torch.is_grad_enabled()
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        spec = Spec(tuple(tensor.shape), dtype, tensor.device.type, not team.is_filler, needs_grad, extra)
-    return agreement(team, team.exchange(call, tuple(spec), detail))
+class TensorCall:
+    """A call on one tensor from each rank.
 
+    Args:
+        idle: Finishes the call on an idle rank, which passes None for its tensor.
+        ragged: Whether the first dimension may differ between ranks.
+    """
 
-def agreement(team: Team, facts: list[Any]) -> Agreement:
-    return Agreement(team, [None if fields is None else Spec(*fields) for fields in facts])
+    def __init__(
+        self, name: str, *, filler: Filler, idle: Callable[[Agreement, None], object], ragged: bool = False
+    ) -> None:
+        self.name, self._finish, self._ragged = name, idle, ragged
+        self._call = Call(name, filler=filler, idle=StandIn(self._stand_in), facts=Spec)
 
+    def announce(self, team: Team, tensor: Any, extra: Any = None, detail: Hashable = None) -> Agreement:
+        """Raises the same error on every rank, unless all tensors fit."""
+        return self._check(team, team.exchange(self._call, self._spec_of(team, tensor, extra), detail))
 
-def check_alike(call: str, agreed: Agreement, ragged: bool) -> None:
-    """Every rank sees the same specs, so every rank raises the same error."""
-    (first, one), *rest = specs = [(rank, spec) for rank, spec in enumerate(agreed.specs) if spec is not None]
-    for rank, spec in specs:
-        if spec.problem:
-            raise TypeError(f"{call}: rank {rank} passed {spec.problem}, but a dense tensor is needed.")
-    for rank, other in rest:
-        if len(one.shape) != len(other.shape) or one.shape[ragged:] != other.shape[ragged:]:
-            rule = "Only the first dimension may differ." if ragged else "They must be equal."
-            raise ValueError(f"{call}: rank {first} has shape {one.shape} but rank {rank} has {other.shape}. {rule}")
+    def _stand_in(self, team: Team, specs: Answers[Spec]) -> None:
+        self._finish(self._check(team, specs), None)
+
+    def _spec_of(self, team: Team, tensor: Any, extra: Any) -> Spec:
+        if isinstance(tensor, Tensor) and tensor.layout == torch.strided:
+            needs_grad = tensor.requires_grad and torch.is_grad_enabled()
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            return Spec(tuple(tensor.shape), dtype, tensor.device.type, needs_grad, extra)
+        kind = f"{tensor.layout} tensor" if isinstance(tensor, Tensor) else type(tensor).__name__
+        message = f"{self.name}: rank {team.rank} passed a {kind}, but a dense tensor is needed."
+        return Spec(problem=Problem(TypeError, message))
+
+    def _check(self, team: Team, answers: Answers[Spec]) -> Agreement:
+        specs = answers.with_fillers
+        raise_first(spec.problem for spec in specs.values())
+        difference = first_difference(specs, lambda spec: (self._form(spec), spec.dtype, spec.device, spec.extra))
+        if difference is None:
+            return Agreement(team, answers)
+
+        one, other = difference.first, difference.other
+        first_rank, rank = f"{self.name}: rank {difference.first_rank}", f"rank {difference.rank}"
+        if self._form(one) != self._form(other):
+            rule = "Only the first dimension may differ." if self._ragged else "They must be equal."
+            raise ValueError(f"{first_rank} has shape {one.shape} but {rank} has {other.shape}. {rule}")
         if (one.dtype, one.device) != (other.dtype, other.device):
             raise ValueError(
-                f"{call}: rank {first} has torch.{one.dtype} of shape {one.shape} on {one.device} but rank {rank} has "
+                f"{first_rank} has torch.{one.dtype} of shape {one.shape} on {one.device} but {rank} has "
                 f"torch.{other.dtype} of shape {other.shape} on {other.device}. Dtype and device type must be equal."
             )
-        if one.extra != other.extra:
-            raise ValueError(f"{call}: rank {first} passed {one.extra} but rank {rank} passed {other.extra}.")
+        raise ValueError(f"{first_rank} passed {one.extra} but {rank} passed {other.extra}.")
+
+    def _form(self, spec: Spec) -> tuple:
+        """The part of the shape that must be the same on all ranks."""
+        return (len(spec.shape), spec.shape[1:]) if self._ragged else spec.shape
 
 
 def gather_rows(agreed: Agreement, rows: Tensor | None) -> Tensor:
-    """Finish an announced gather. `rows` is None on a rank that stands by."""
+    """Finish an announced gather."""
     team, counts = agreed.team, agreed.counts
-    rows = agreed.first.new((0, *agreed.first.shape[1:])) if rows is None else _plain(rows)[: counts[team.rank]]
+    if rows is None:
+        rows = agreed.first.new((0, *agreed.first.shape[1:]))
+    rows = _plain(rows)[: counts[team.rank]]
     if 0 in (sum(counts), *rows.shape[1:]):
         return rows.new_empty((sum(counts), *rows.shape[1:]))
     return team.transport(rows.device).gather(rows, counts)
@@ -100,38 +129,39 @@ def gather_rows(agreed: Agreement, rows: Tensor | None) -> Tensor:
 def scatter_sum(agreed: Agreement, rows: Tensor | None) -> Tensor:
     """The reverse of a gather: this rank's share of the sum. The announced `extra` holds the shares."""
     team, counts = agreed.team, agreed.first.extra
-    rows = agreed.first.new(agreed.first.shape) if rows is None or team.is_filler else _plain(rows)
+    if rows is None or not agreed.is_counted:
+        rows = agreed.first.new(agreed.first.shape)
     if rows.numel() == 0:
         return rows.new_zeros((counts[team.rank], *rows.shape[1:]))
-    return team.transport(rows.device).reduce_scatter(rows, counts)
+    return team.transport(rows.device).reduce_scatter(_plain(rows), counts)
 
 
 def combine(agreed: Agreement, tensor: Tensor | None) -> Tensor:
     """Finish an announced reduction, into a new tensor. The announced `extra` holds the operation."""
-    team, spec = agreed.team, agreed.first
-    if tensor is None or team.is_filler:
-        result = spec.new(spec.shape, _neutral(spec.extra, getattr(torch, spec.dtype)))
+    spec, op = agreed.first, agreed.first.extra
+    if tensor is None or not agreed.is_counted:
+        result = spec.new(spec.shape, _neutral(op, getattr(torch, spec.dtype)))
     else:
         result = _plain(tensor).clone(memory_format=torch.contiguous_format)
-    if result.dtype == torch.bool and spec.extra == "sum":
+    if result.dtype == torch.bool and op == "sum":
         result = result.long()  # as `Tensor.sum` does
     if result.numel():
-        team.transport(result.device).reduce(result, spec.extra)
+        agreed.team.transport(result.device).reduce(result, op)
     return result
 
 
-def all_gather(team: Team, rows: Tensor) -> tuple[Tensor, list[int]]:
-    """All ranks' rows, and how many came from each."""
-    agreed = announce(team, "all_gather", rows)
-    check_alike("all_gather", agreed, ragged=True)
-    return gather_rows(agreed, rows), agreed.counts
+_GATHER = TensorCall("all_gather", filler=Filler.LEFT_OUT, idle=gather_rows, ragged=True)
+REDUCE = TensorCall("all_reduce", filler=Filler.LEFT_OUT, idle=combine)
 
 
-def all_reduce(team: Team, tensor: Tensor, op: Op = "sum") -> tuple[Tensor, int]:
-    """The reduced tensor, and how many ranks it came from."""
-    agreed = announce(team, "all_reduce", tensor, op)
-    check_alike("all_reduce", agreed, ragged=False)
-    return combine(agreed, tensor), agreed.contributors
+def all_gather(team: Team, rows: Tensor, call: TensorCall = _GATHER) -> Tensor:
+    """All ranks' rows. By default they are those of a batch, so a filler's are left out."""
+    return gather_rows(call.announce(team, rows), rows)
+
+
+def all_reduce(team: Team, tensor: Tensor, op: Op = "sum", call: TensorCall = REDUCE) -> Tensor:
+    """By default the tensor comes from a batch, so a filler's is left out."""
+    return combine(call.announce(team, tensor, op), tensor)
 
 
 def copy_from(team: Team, source: int, tensors: Sequence[Tensor]) -> None:
@@ -157,19 +187,20 @@ def average_in_place(team: Team, tensors: Sequence[Tensor]) -> None:
 
 def _unflatten(flat: Tensor, batch: list[Tensor]) -> None:
     parts = flat.split([tensor.numel() for tensor in batch])
-    torch._foreach_copy_(batch, [part.view_as(tensor) for part, tensor in zip(parts, batch, strict=True)])
+    _torch.copy_each(batch, [part.view_as(tensor) for part, tensor in zip(parts, batch, strict=True)])
 
 
 def _batches(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
     """Group by dtype and device, and keep the groups small enough to copy."""
     open_batches: dict[tuple, tuple[list[Tensor], int]] = {}
     for tensor in tensors:
-        batch, size = open_batches.get(key := (tensor.dtype, tensor.device), ([], 0))
+        kind = tensor.dtype, tensor.device
+        batch, size = open_batches.get(kind, ([], 0))
         if batch and size + tensor.nbytes > _BROADCAST_BYTES:
             yield batch
             batch, size = [], 0
         batch.append(tensor)
-        open_batches[key] = batch, size + tensor.nbytes
+        open_batches[kind] = batch, size + tensor.nbytes
     yield from (batch for batch, _ in open_batches.values())
 
 
@@ -186,18 +217,3 @@ def _neutral(op: Op, dtype: torch.dtype) -> float:
     if dtype == torch.bool:
         return op == "min"
     return torch.iinfo(dtype).max if op == "min" else torch.iinfo(dtype).min
-
-
-def stand_in(call: str, finish: Any, ragged: bool = False) -> None:
-    """Let a rank that stands by take part in `call`, which ends with `finish(agreement, tensor)`."""
-
-    def follow(team: Team, facts: list[Any]) -> None:
-        agreed = agreement(team, facts)
-        check_alike(call, agreed, ragged)
-        finish(agreed, None)
-
-    Team.stand_ins[call] = follow
-
-
-stand_in("all_gather", gather_rows, ragged=True)
-stand_in("all_reduce", combine)

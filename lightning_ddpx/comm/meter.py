@@ -1,14 +1,14 @@
 """Counts where a rank's time and bytes go, and marks its communication in torch.profiler traces."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from lightning_ddpx.comm.transport import FlatBuffer, Op, Transport, Wait
+from lightning_ddpx import _torch
+from lightning_ddpx.comm.transports.base import FlatBuffer, Op, Transport, Wait, bytes_in_row
 
 
 class Meter:
@@ -18,15 +18,27 @@ class Meter:
         self.sent_bytes = 0
         self.syncing_seconds = 0.0  # moving and averaging tensors
         self.waiting_seconds = 0.0  # for the other ranks to reach the same call
-        self.settle: Callable[[], None] | None = None  # waits for a GPU, without which the host's clock says nothing
+        self._settle: Callable[[], None] | None = None
+
+    def add_wait(self, seconds: float) -> None:
+        self.waiting_seconds += seconds
+
+    @contextlib.contextmanager
+    def settling(self, settle: Callable[[], None]) -> Iterator[None]:
+        """In here, `settle` waits for a GPU around each transfer, without which the host's clock says nothing."""
+        before, self._settle = self._settle, settle
+        try:
+            yield
+        finally:
+            self._settle = before
 
     @contextlib.contextmanager
     def syncing(self, label: str, sent_bytes: float = 0, blocks: bool = True) -> Iterator[None]:
-        settle = self.settle if blocks else None
+        settle = self._settle if blocks else None
         if settle is not None:
             settle()
         start = time.perf_counter()
-        if torch.autograd._profiler_enabled():
+        if _torch.is_profiling():
             with torch.profiler.record_function(f"ddpx: {label}"):
                 yield
         else:
@@ -39,7 +51,7 @@ class Meter:
 
 class MeteredTransport:
     def __init__(self, inner: Transport, meter: Meter, rank: int, size: int) -> None:
-        self.name = inner.name
+        self.name, self.shares_memory = inner.name, inner.shares_memory
         self._inner, self._syncing, self._rank, self._size = inner, meter.syncing, rank, size
         self._foreign = (size - 1) / size
 
@@ -63,6 +75,9 @@ class MeteredTransport:
         with self._syncing("broadcast", tensor.nbytes * (self._size - 1) * (source == self._rank)):
             self._inner.broadcast(tensor, source)
 
+    def share_memory(self, nbytes: int) -> list[Tensor]:
+        return self._inner.share_memory(nbytes)
+
     def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> FlatBuffer:
         return self._inner.buffer(numel, dtype, device)
 
@@ -78,4 +93,4 @@ class MeteredTransport:
         return wait
 
     def _bytes_for_others(self, rows: Tensor, counts: Sequence[int]) -> int:
-        return (len(rows) - counts[self._rank]) * math.prod(rows.shape[1:]) * rows.element_size()
+        return (len(rows) - counts[self._rank]) * bytes_in_row(rows)

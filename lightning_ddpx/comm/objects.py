@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_ddpx.comm.calls import Answers, Call
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.comm.transports.base import from_bytes
 
 _INLINE_BYTES = 4096
 
@@ -20,16 +22,20 @@ def dumps(value: Any) -> bytes:
     return stream.getvalue()
 
 
-def broadcast_bytes(team: Team, call: str, data: bytes, source: int) -> bytes:
-    mine = None if team.rank != source else data if len(data) <= _INLINE_BYTES else len(data)
-    return receive_bytes(team, call, team.exchange(call, mine, f"from rank {source}"), data)
+def broadcast_bytes(team: Team, call: Call[Any], data: bytes, source: int) -> bytes:
+    """The `data` of rank `source`. A little travels in its message, and more on the data plane."""
+    announced: bytes | int | None = None
+    if team.rank == source:
+        announced = data if len(data) <= _INLINE_BYTES else len(data)
+    return receive_bytes(team, team.exchange(call, announced, f"from rank {source}"), data)
 
 
-def receive_bytes(team: Team, call: str, facts: list[Any], data: bytes = b"") -> bytes:
+def receive_bytes(team: Team, answers: Answers[Any], data: bytes = b"") -> bytes:
     """Finish an announced broadcast, of which only the source has `data`."""
-    if (source := next((rank for rank, fact in enumerate(facts) if fact is not None), None)) is None:
-        raise RankError(f"{call}: the rank that should send has no batch in this step, and so has not made the call.")
-    announced = facts[source]
+    sources = [(rank, announced) for rank, announced in answers.facts.items() if announced is not None]
+    if not sources:
+        raise RankError(f"A broadcast {answers.detail}: that rank is idle in this step, and so has not made the call.")
+    ((source, announced),) = sources
     if isinstance(announced, bytes):
         return announced
     received = bytearray(data) if team.rank == source else bytearray(announced)
@@ -37,12 +43,11 @@ def receive_bytes(team: Team, call: str, facts: list[Any], data: bytes = b"") ->
     return bytes(received)
 
 
-def collect_bytes(team: Team, call: str, data: bytes) -> list[bytes]:
+def collect_bytes(team: Team, call: Call[Any], data: bytes) -> list[bytes]:
     """Every rank's data on rank 0, and an empty list on the others."""
-    sizes = team.exchange(call, len(data))
-    mine = torch.frombuffer(bytearray(data + b"."), dtype=torch.uint8)[:-1]  # frombuffer refuses empty input
+    sizes = team.exchange(call, len(data)).values()
     counts = [[size] + [0] * (team.size - 1) for size in sizes]
-    received = team.transport(mine.device).all_to_all(mine, counts)
+    received = team.transport(torch.device("cpu")).all_to_all(from_bytes(data), counts)
     return [part.numpy().tobytes() for part in received.split(sizes)] if team.rank == 0 else []
 
 

@@ -18,13 +18,29 @@ class RankError(RuntimeError):
 
 
 @dataclass(frozen=True)
+class SubgroupProgress:
+    members: tuple[int, ...]
+    rounds: int
+    call: str | None  # the one that the rank waits in
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How many calls of each sort a rank has entered."""
+
+    rounds: int  # of this team's control plane
+    torch_calls: int  # of torch.distributed, on this team's group
+    subgroups: dict[str, SubgroupProgress]
+
+
+@dataclass(frozen=True)
 class Status:
     """A rank's answer to a roll call."""
 
-    rounds: int  # control rounds entered
-    waiting: bool  # inside one of our calls, for other ranks
+    progress: Progress
+    is_waiting: bool  # inside one of our calls, for other ranks
+    is_retired: bool  # it has wound up after a fault
     torch_call: str | None  # the torch.distributed collective that it is inside
-    torch_calls: int  # how many of those it has entered
     stack: str
 
 
@@ -48,19 +64,28 @@ def describe_stall(rank: int, call: str, seconds: float, size: int, answers: Map
     lines = [f"Rank {rank} has waited {seconds:.0f} s in {call}."]
     if silent := [other for other in range(size) if other not in answers and other != rank]:
         lines.append(f"No answer from {name_ranks(silent)}: stopped, cut off, or in native code that holds the GIL.")
-    busy = [other for other, status in answers.items() if other != rank and not status.waiting]
+    busy = [other for other, status in answers.items() if other != rank and not status.is_waiting]
     if busy:
         lines.append(f"It waits for {name_ranks(busy)}.")
     lines += [f"Python stack of rank {other}:\n{answers[other].stack.rstrip()}" for other in busy[:4]]
     return "\n".join(lines)
 
 
-def find_lone_collective(rank: int, answers: Mapping[int, Status]) -> int | None:
-    """A rank that is blocked in a torch.distributed collective which `rank`, waiting for it, has not entered."""
-    if mine := answers.get(rank):
-        for other, status in answers.items():
-            if status.torch_call and status.rounds < mine.rounds and status.torch_calls > mine.torch_calls:
-                return other
+def find_lone_call(rank: int, answers: Mapping[int, Status]) -> tuple[int, str] | None:
+    """A rank that `rank` waits for, and the call in which it waits for `rank`: one of torch's, or on a subgroup."""
+    if rank not in answers:
+        return None
+    mine = answers[rank].progress
+    for other, status in answers.items():
+        theirs = status.progress
+        if theirs.rounds >= mine.rounds:
+            continue
+        if status.torch_call and theirs.torch_calls > mine.torch_calls:
+            return other, status.torch_call
+        for name, subgroup in theirs.subgroups.items():
+            entered = mine.subgroups[name].rounds if name in mine.subgroups else 0
+            if subgroup.call and rank in subgroup.members and subgroup.rounds > entered:
+                return other, f"{subgroup.call} on the subgroup of {name_ranks(subgroup.members)}"
     return None
 
 

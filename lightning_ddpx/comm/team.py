@@ -1,218 +1,260 @@
-"""The ranks of one process group, and the control plane on which they agree what to do next.
+"""The ranks of one process group, as one of them sees it."""
 
-Every collective starts with a small message from each rank that says which call it is in. Calls that differ become an
-error that names them, where the data plane would hang or mix up tensors. Only CPU messages are waited for, so a GPU is
-never made to wait for the host.
-"""
-
-import atexit
 import contextlib
-import logging
-import pickle
-import time
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Protocol
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from lightning_ddpx.comm.c10d import GlooLink, TorchTransport
-from lightning_ddpx.comm.meter import Meter, MeteredTransport
-from lightning_ddpx.comm.monitor import REPORT_SECONDS, Monitor
-from lightning_ddpx.comm.reports import RankError, call_site, describe_mismatch, name_ranks
-from lightning_ddpx.comm.shm import SharedMemoryError, ShmTransport
-from lightning_ddpx.comm.transport import Transport
+from lightning_ddpx import _torch
+from lightning_ddpx.comm.agree import first_difference
+from lightning_ddpx.comm.calls import Answers, Call, Facts, Filler, Idle
+from lightning_ddpx.comm.connection import Connection
+from lightning_ddpx.comm.control import Control
+from lightning_ddpx.comm.meter import Meter
+from lightning_ddpx.comm.reports import Progress, SubgroupProgress
+from lightning_ddpx.comm.step import StepState
+from lightning_ddpx.comm.transports.base import Link, Transport
+from lightning_ddpx.comm.transports.local import LocalTransport
+from lightning_ddpx.comm.watchdog.monitor import Monitor
 
-log = logging.getLogger("lightning_ddpx")
+T = TypeVar("T")
+Listener = Callable[[Answers[Any]], None]
 
-_LEADING, _STANDING_BY, _ASIDE = range(3)
-_TOO_LONG = b"."  # no pickle is this short
+DEFAULT_TIMEOUT_SECONDS = 1800.0
+_BACKEND: Call[str] = Call("choosing a backend", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
-class Overlap(Protocol):
-    """The gradient synchronizer, whose buckets leave unannounced."""
+class Run(Protocol):
+    """What a team reads from the run that uses it."""
 
-    launched: int
-    backward_started: Callable[[], None]
+    backend: str
+    timeout: float
 
-    def launch_up_to(self, count: int) -> None: ...
+    @property
+    def terminated_at(self) -> float | None: ...
+
+
+class Reducer(Protocol):
+    """What a team needs of those who average gradients on it."""
+
+    buckets_sent: int
+
+    def send_buckets_up_to(self, count: int) -> None: ...
+
+    def join_backward(self) -> None: ...
+
+    def follow_step(self) -> None: ...
 
 
 class Team:
-    """Made by `groups.connect`, on all ranks together."""
+    """There is one for each process group. The ranks connect at their first call, and again after `retire`.
 
-    # For each kind of call that a rank can take part in without making it: a function of the team and the ranks' facts.
-    stand_ins: ClassVar[dict[str, Callable[["Team", list[Any]], object]]] = {}
-    # Those of them that some ranks may make alone. The others serve them from whichever call they wait in.
-    requests: ClassVar[set[str]] = set()
-    gradient_requests: ClassVar[set[str]] = set()
+    It keeps no state of a run or a step. Their owners are pushed onto it for as long as they last, and it reads the
+    innermost. A subgroup reads those of the team of all ranks, its `world`.
+    """
 
-    def __init__(self, group: dist.ProcessGroup, gloo_only: bool, timeout: float) -> None:
-        self.rank, self.size = group.rank(), group.size()
-        self.overlap: Overlap | None = None
-        self.on_aside: Callable[[list[Any]], None] | None = None
-        # A rank that has no more to do in this step follows the others through their calls, and adds nothing.
-        self.standing_by = False
-        # A rank that repeats an old batch only to keep in step makes every call, and adds nothing.
-        self.is_filler = False
-        # If a dict, it collects for each differentiable collective a zero whose backward passes through it.
-        self.tape: dict[int, Tensor] | None = None
-        self.givers = self.size  # how many ranks give a loss in this step, which gradients are averaged over
-        self.joint_calls = 0  # calls so far that were not requests
-        self.why_no_shm: str | None = None
+    def __init__(self, group: dist.ProcessGroup | None, world: "Team | None" = None) -> None:
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        self.name = "" if group is None else group.group_name
+        self.members = (0,) if group is None else tuple(dist.get_process_group_ranks(group))  # as ranks of the world
+        self.world: Team = world or self
         self.meter = Meter()
+        self._control = Control(self)
+        self._connection: Connection | None = None
+        self._regular_step = StepState.regular(self.size)
+        self._default_backend = "auto"
+        self._default_timeout = (group and _torch.timeout_of(group)) or DEFAULT_TIMEOUT_SECONDS
+        self._overlapping: Reducer | None = None
+        # Only the world has any of these.
+        self._subgroups: dict[str, Team] = {}
+        self._runs: list[Run] = []
+        self._steps: list[Callable[[], StepState]] = []
+        self._listeners: list[tuple[Call[Any], Hashable, Listener]] = []
+        self._reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
+        # A destroyed group's store must go with it, or the next group would find the old addresses there.
+        self._group = (lambda: None) if group is None else weakref.ref(group, lambda _: self.close())
 
-        store = dist.distributed_c10d._get_process_group_store(group)
-        store = dist.PrefixStore(f"ddpx/{store.add(f'ddpx/teams/{self.rank}', 1)}", store)
-        self._arrive(store, gloo_only, timeout)
-        self.monitor = Monitor(store, self.rank, self.size, timeout, _call_counter(group))
-        # Two groups, since buckets are in flight while control messages pass.
-        self._control, self._gloo = (
-            TorchTransport.private_gloo(dist.PrefixStore(name, store), self.rank, self.size, timeout, self.monitor)
-            for name in ("control", "data")
-        )
-        self._link = GlooLink(self._control)
-        self._shm: ShmTransport | None = None
-        self._nccl: TorchTransport | None = None
-        if not gloo_only:
-            if "nccl" in dist.get_backend_config(group):
-                self._nccl = TorchTransport("nccl", group, self.monitor)
-            try:
-                self._shm = ShmTransport.attach(self.rank, self.size, self._link.share, self.monitor)
-            except SharedMemoryError as error:
-                self.why_no_shm = str(error)
-        transports: list[Transport] = [one for one in (self._shm, self._nccl, self._gloo) if one is not None]
-        self._metered = {one.name: MeteredTransport(one, self.meter, self.rank, self.size) for one in transports}
-        atexit.register(self.close)
+    # Calls
 
-    def transport(self, device: torch.device, gloo_only: bool = False) -> Transport:
-        best = "gloo" if gloo_only else "shm" if device.type == "cpu" else "nccl"
-        return self._metered.get(best) or self._metered["gloo"]
+    @property
+    def control(self) -> Control:
+        return self._control
 
-    def share_memory(self, nbytes: int) -> list[Tensor]:
-        assert self._shm is not None
-        return self._shm.share_memory(nbytes)
+    def exchange(self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None) -> Answers[Facts]:
+        return self._control.exchange(call, facts, detail)
 
-    def exchange(self, call: str, facts: Any = None, detail: object = None) -> list[Any]:
-        """Enter `call` with the other ranks, and return each rank's facts: None for a rank that only stands by.
+    def transport(self, device: torch.device, backend: str = "auto") -> Transport:
+        """For tensors on `device`. "auto" is the backend in use, and any other must have been prepared."""
+        return self._connected().transport(device, self.backend if backend == "auto" else backend)
 
-        Two calls of one kind are different calls if their `detail` differs.
-        """
-        self.joint_calls += call not in self.requests
-        while True:
-            messages = self._round(call, detail, _STANDING_BY if self.standing_by else _LEADING, facts)
-            if any(role == _ASIDE for _, role, _, _ in messages):
-                continue
-            # NCCL needs the same order of calls on every rank, so a rank that is behind sends its buckets first.
-            if self.overlap is not None and (launched := max(message[2] for message in messages)):
-                self.overlap.launch_up_to(launched)
-            if all(name == (call, detail) for name, _, _, _ in messages):
-                return [message[3] for message in messages]
-            name = self._first_of(messages)
-            given = [message[3] if message[0] == name else None for message in messages]
-            if name == (call, detail):
-                return given
-            with torch.no_grad():
-                self.stand_ins[name[0]](self, given)
+    def link(self) -> Link:
+        return self._connected().link(self.backend)
 
-    def aside(self, call: str, news: Any) -> None:
-        """Hand `news` to every rank's `on_aside`, whichever call it is in. That call then goes on as before."""
-        self._round(call, None, _ASIDE, news)
+    # What the innermost run says
 
-    @contextlib.contextmanager
-    def stand_by(self, condition: bool = True) -> Iterator[None]:
-        before, self.standing_by = self.standing_by, self.standing_by or condition
-        try:
-            yield
-        finally:
-            self.standing_by = before
+    @property
+    def run(self) -> Run | None:
+        runs = self.world._runs
+        return runs[-1] if runs else None
+
+    @property
+    def depth(self) -> int:
+        """How many runs are open."""
+        return len(self.world._runs)
+
+    @property
+    def backend(self) -> str:
+        return self._default_backend if (run := self.run) is None else run.backend
+
+    @property
+    def timeout(self) -> float:
+        return self._default_timeout if (run := self.run) is None else run.timeout
+
+    @property
+    def step(self) -> StepState:
+        steps = self.world._steps
+        if not steps:
+            return self._regular_step
+        return steps[-1]() if self.world is self else steps[-1]().within(self.members)
+
+    def running(self, run: Run) -> contextlib.AbstractContextManager[None]:
+        return _pushed(self._runs, run)
 
     @contextlib.contextmanager
-    def counting_everyone(self) -> Iterator[None]:
-        """For calls that are not about the current batch, in which a filler counts like any rank."""
-        before, self.is_filler = self.is_filler, False
+    def following(self, step: Callable[[], StepState]) -> Iterator[None]:
         try:
-            yield
+            with _pushed(self._steps, step):
+                self.step_has_changed()
+                yield
         finally:
-            self.is_filler = before
+            self.step_has_changed()
+
+    def step_has_changed(self) -> None:
+        for reducer in list(self._reducers):
+            reducer.follow_step()
+
+    def listening(
+        self, call: Call[Any], listener: Listener, key: Hashable = None
+    ) -> contextlib.AbstractContextManager[None]:
+        """For a call whose stand-in needs something of the run."""
+        return _pushed(self._listeners, (call, key, listener))
+
+    def listener(self, call: Call[Any], key: Hashable = None) -> Listener:
+        return next(listener for *known, listener in reversed(self._listeners) if known == [call, key])
+
+    # Gradients
+
+    @property
+    def overlapping(self) -> Reducer | None:
+        """The one reducer that may send buckets during backward. Two could interleave differently on each rank."""
+        return self._overlapping
+
+    def let_overlap(self, reducer: Reducer) -> None:
+        """All ranks call it together, while no bucket is in flight."""
+        self._overlapping = reducer
+
+    def add_reducer(self, reducer: Reducer) -> None:
+        self.world._reducers.add(reducer)
+        self.let_overlap(reducer)
+
+    def remove_reducer(self, reducer: Reducer) -> None:
+        self.world._reducers.discard(reducer)
+        if self._overlapping is reducer:
+            self._overlapping = None
+
+    # Subgroups
+
+    def subgroup(self, group: dist.ProcessGroup) -> "Team":
+        known = self._subgroups.get(group.group_name)
+        if known is None or known._group() is not group:
+            known = self._subgroups[group.group_name] = Team(group, self)
+        return known
+
+    # The connection
+
+    def prepare(self, backend: str) -> None:
+        """Make `backend` ready, on all ranks together. Outside a run, later calls use it too."""
+        connection = self._connected(backend)
+        choices = self.exchange(_BACKEND, backend).facts
+        if difference := first_difference(choices, key=lambda choice: choice == "gloo"):
+            raise ValueError(
+                f"Rank {difference.first_rank} asked for backend={difference.first!r} but rank {difference.rank} for "
+                f"{difference.other!r}. All ranks must use one backend."
+            )
+        connection.prepare(backend)
+        if self.run is None:
+            self._default_backend = backend
+
+    @property
+    def why_no_shm(self) -> str | None:
+        return None if self._connection is None else self._connection.why_no_shm
+
+    @property
+    def monitor(self) -> Monitor | None:
+        """None until the ranks have connected."""
+        return None if self._connection is None else self._connection.monitor
+
+    def fail(self, fault: str) -> NoReturn:
+        """For what only this rank knows, and the others would wait on."""
+        self._connected().monitor.fail(fault)
+
+    def progress(self) -> Progress:
+        """Also called from the monitor's thread."""
+        group = self._group()
+        subgroups = {}
+        for team in list(self._subgroups.values()):
+            waits_in = team.control.call if team.control.is_waiting else None
+            subgroups[team.name] = SubgroupProgress(team.members, team.control.rounds, waits_in)
+        torch_calls = 0 if group is None else _torch.count_collectives(group)
+        return Progress(self._control.rounds, torch_calls, subgroups)
+
+    def retire(self) -> None:
+        """After a fault the ranks are out of step, so their next call connects afresh. Involves no other rank."""
+        for team in (*self._subgroups.values(), self):
+            team._control = Control(team)
+            if team._connection is not None:
+                team._connection.retire()
 
     def close(self) -> None:
-        atexit.unregister(self.close)
-        self.overlap = self.on_aside = None
-        self.monitor.close()
-        self.monitor.fault = self.monitor.fault or "its connections to the other ranks have been closed."
-        for transport in (self._shm, self._nccl, self._gloo, self._control):
-            if transport is not None:
-                transport.close()
+        """Involves no other rank."""
+        for team in (*self._subgroups.values(), self):
+            connection, team._connection, team._control = team._connection, None, Control(team)
+            if connection is not None:
+                connection.close()
 
-    def _first_of(self, messages: list[tuple]) -> tuple[str, object]:
-        """Of different calls, the one that all ranks now take part in."""
-        names = [message[0] for message in messages]
-        # A gradient comes last, and only where a sync lies ahead: it must reach its owner between zero_grad and step.
-        for kinds in (self.requests, self.gradient_requests if self.overlap is not None else ()):
-            if request := next((name for name in names if name[0] in kinds), None):
-                return request
-        leading = {name for name, role, _, _ in messages if role == _LEADING}
-        if len(leading) != 1 or (name := leading.pop())[0] not in self.stand_ins:
-            raise self._mismatch(names)
-        return name
-
-    def _round(self, call: str, detail: object, role: int, facts: Any) -> list[tuple]:
-        self.monitor.call = call
-        self.monitor.check()
-        self.monitor.rounds += 1
-        launched = 0 if self.overlap is None else self.overlap.launched
-        start = time.perf_counter()
-        messages = self._share(((call, detail), role, launched, facts))
-        self.meter.waiting_seconds += time.perf_counter() - start
-        if self.on_aside is not None and any(message[1] == _ASIDE for message in messages):
-            self.on_aside([message[3] if message[1] == _ASIDE else None for message in messages])
-        return messages
-
-    def _share(self, value: Any) -> list[Any]:
-        mine = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-        if self._shm is None:
-            messages = self._link.share(mine)
-        else:
-            messages = self._shm.mesh.share(mine if len(mine) <= self._shm.mesh.message_bytes else _TOO_LONG)
-            if _TOO_LONG in messages:
-                messages = self._link.share(mine)
-        return [value if rank == self.rank else pickle.loads(message) for rank, message in enumerate(messages)]
-
-    def _mismatch(self, names: list[tuple[str, object]]) -> RankError:
-        calls = [call if detail is None else f"{call} ({detail})" for call, detail in names]
-        return RankError(describe_mismatch(calls, self._share(call_site())))
-
-    def _arrive(self, store: dist.Store, gloo_only: bool, timeout: float) -> None:
-        """Wait for all ranks here, because gloo's own rendezvous would not say who is missing."""
-        store.set(f"arrived/{self.rank}", str(gloo_only))
-        keys = [f"arrived/{rank}" for rank in range(self.size)]
-        start, report_at = time.monotonic(), min(REPORT_SECONDS, timeout)
-        while not store.check(keys):
-            seconds = time.monotonic() - start
-            time.sleep(min(0.002 + seconds / 10, 0.25))
-            if seconds >= report_at:
-                missing = name_ranks(rank for rank, key in enumerate(keys) if not store.check([key]))
-                report = f"Rank {self.rank} has waited {seconds:.0f} s for {missing} to join it in {call_site()}."
-                if seconds >= timeout:
-                    raise RankError(report)
-                log.warning(report)
-                report_at = timeout
-        gloo = [rank for rank, choice in enumerate(store.multi_get(keys)) if choice == b"True"]
-        if 0 < len(gloo) < self.size:
-            raise ValueError(f"Only {name_ranks(gloo)} asked for backend='gloo'. All ranks must use one backend.")
+    def _connected(self, backend: str | None = None) -> Connection:
+        if self._connection is None or self._connection.monitor.is_retired:
+            group = self._group()
+            if group is None:
+                raise RuntimeError(f"Rank {self.rank} has made a call on a process group that was destroyed.")
+            self._connection = Connection(self, group, backend or self.backend, self._connection)
+        return self._connection
 
 
-def _call_counter(group: dist.ProcessGroup) -> Callable[[], int]:
-    """Counts the collectives that were entered on `group`, without keeping it alive."""
-    reference = weakref.ref(group)
+class Solo(Team):
+    """A process that works alone."""
 
-    def count() -> int:
-        try:
-            return reference()._get_sequence_number_for_group()  # type: ignore[union-attr]
-        except (AttributeError, RuntimeError):
-            return 0
+    def __init__(self) -> None:
+        super().__init__(None)
 
-    return count
+    def exchange(self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None) -> Answers[Facts]:
+        mine: dict[int, Any] = {0: facts}
+        return Answers(mine, mine, detail)
+
+    def transport(self, device: torch.device, backend: str = "auto") -> Transport:
+        return LocalTransport(device, self.backend if backend == "auto" else backend)
+
+    def prepare(self, backend: str) -> None:
+        pass
+
+
+@contextlib.contextmanager
+def _pushed(stack: list[T], item: T) -> Iterator[None]:
+    stack.append(item)
+    try:
+        yield
+    finally:
+        stack.remove(item)

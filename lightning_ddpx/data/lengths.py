@@ -3,13 +3,18 @@
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.team import Team
+
+_LENGTHS: Call[Any] = Call("comparing loaders", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 def agree_on_length(team: Team, loader: Any) -> Any:
     """`loader` itself if the lengths agree. Otherwise it claims the longest, or none if any rank's has none."""
+    if team.size == 1:
+        return loader
     loader = loader.own_loader if isinstance(loader, _Unsized) else loader
-    lengths = team.exchange("comparing loaders", length_of(loader))
+    lengths = team.exchange(_LENGTHS, length_of(loader)).values()
     if len(set(lengths)) == 1:
         return loader
     return _Unsized(loader) if None in lengths else _Sized(loader, max(lengths))
@@ -17,7 +22,8 @@ def agree_on_length(team: Team, loader: Any) -> Any:
 
 def check_none_is_empty(team: Team, loaders: list[Any]) -> None:
     """For loaders that are cycled together: an empty one would end its rank's epoch, and lose the others' batches."""
-    for rank, lengths in enumerate(team.exchange("comparing loaders", [length_of(loader) for loader in loaders])):
+    mine = [length_of(loader) for loader in loaders]
+    for rank, lengths in team.exchange(_LENGTHS, mine, "that are combined").facts.items():
         if 0 in lengths and set(lengths) != {0}:
             raise ValueError(f"Of the combined loaders, rank {rank} has no batch in number {lengths.index(0)}.")
 

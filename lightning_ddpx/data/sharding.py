@@ -21,8 +21,14 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
+from lightning_ddpx._torch import forget_workers
+from lightning_ddpx.comm.agree import first_difference
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.objects import broadcast_bytes
+
+_SEED: Call[int] = Call("sharing out a loader", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_ORDER: Call[Any] = Call("drawing an order", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 class ShardSampler(DistributedSampler):
@@ -39,14 +45,14 @@ class ShardSampler(DistributedSampler):
                 "the data out yourself and set Trainer(use_distributed_sampler=False)."
             )
         team = find_team()
-        self.rank, self.num_replicas = (0, 1) if team is None else (team.rank, team.size)
+        self.rank, self.num_replicas = team.rank, team.size
         self.source: Any = source
         self._multiple_of = whole_batches_of * self.num_replicas if whole_batches_of else 1
         if seed is None:  # as under ddp: a plain shuffle has a fixed seed, and other samplers follow torch's
             seed = 0 if type(source) is RandomSampler else torch.initial_seed()
         generators = [getattr(part, "generator", None) for part in _layers(source)]
         seed = next((one.initial_seed() for one in generators if isinstance(one, torch.Generator)), seed)
-        self.seed = seed if team is None else team.exchange("sharing out a loader", seed)[0]
+        self.seed = team.exchange(_SEED, seed).first
         self.epoch = -1
         self.set_epoch(epoch)
 
@@ -69,19 +75,20 @@ class ShardSampler(DistributedSampler):
 
     def _agree(self, order: list[Any]) -> list[Any]:
         """A sampler may have a source of chance that cannot be seeded from here."""
-        if (team := find_team()) is None:
+        team = find_team()
+        if team.size == 1:
             return order
-        known = type(self.source) in (SequentialSampler, RandomSampler)
-        if len(set(reports := team.exchange("drawing an order", len(order) if known else _digest(order)))) == 1:
+        is_torchs = type(self.source) in (SequentialSampler, RandomSampler)  # then the seed settles all but the length
+        difference = first_difference(team.exchange(_ORDER, len(order) if is_torchs else _digest(order)).facts)
+        if difference is None:
             return order
-        if not known:
-            samples = Counter(map(_plain, _flatten(order)))
-            if len(set(team.exchange("drawing an order", _digest(sorted(samples.items(), key=repr))))) == 1:
-                return pickle.loads(broadcast_bytes(team, "drawing an order", pickle.dumps(order), 0))
-        other = next(rank for rank, report in enumerate(reports) if report != reports[0])
+        if not is_torchs:
+            samples = sorted(Counter(map(_plain, _flatten(order))).items(), key=repr)
+            if not first_difference(team.exchange(_ORDER, _digest(samples)).facts):  # only their order differs
+                return pickle.loads(broadcast_bytes(team, _ORDER, pickle.dumps(order), 0))
         raise ValueError(
-            f"{type(self.source).__name__} yields different samples on rank 0 and rank {other}"
-            + (f" ({reports[0]} and {reports[other]} of them)" if known else "")
+            f"{type(self.source).__name__} yields different samples on rank 0 and rank {difference.rank}"
+            + (f" ({difference.first} and {difference.other} of them)" if is_torchs else "")
             + ", so sharing them out would lose some. If each rank has data of its own, set "
             "Trainer(use_distributed_sampler=False). If the sampler draws at random, give it one seed on all ranks."
         )
@@ -152,7 +159,7 @@ def replace(original: Any, **changes: Any) -> Any:
     changed = copy.copy(original)
     vars(changed).update(changes)
     if isinstance(changed, DataLoader):
-        changed._iterator = None  # persistent workers belong to the original
+        forget_workers(changed)  # persistent workers belong to the original
     return changed
 
 

@@ -8,11 +8,13 @@ from contextvars import ContextVar
 import torch
 from torch import Tensor
 
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.objects import collect_bytes, dumps
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.partition import Partition
 from lightning_ddpx.sharding.sources import PIECE_NUMEL, rows_in
 
+_SPARSE: Call[int] = Call("saving sparse state", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _WANTED = ContextVar("wants_whole_tables", default=True)
 
 
@@ -51,7 +53,7 @@ def assemble_sparse(team: Team, partition: Partition, mine: Tensor) -> Tensor | 
     """The whole on rank 0."""
     mine = mine.detach().cpu().coalesce()
     indices = torch.cat([partition.ids_of(team.rank, mine.indices()[:1]), mine.indices()[1:]])
-    parts = [pickle.loads(data) for data in collect_bytes(team, "saving sparse state", dumps((indices, mine.values())))]
+    parts = [pickle.loads(data) for data in collect_bytes(team, _SPARSE, dumps((indices, mine.values())))]
     if not parts:
         return None
     indices, values = torch.cat([part for part, _ in parts], 1), torch.cat([part for _, part in parts])

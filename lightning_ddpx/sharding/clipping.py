@@ -1,24 +1,29 @@
 """Gradient clipping that sees the whole gradient, though each rank holds only a part, or a sparse one."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
-from lightning_ddpx.comm.collectives import all_reduce
+from lightning_ddpx._torch import sparse_values
+from lightning_ddpx.comm.calls import Filler
+from lightning_ddpx.comm.collectives import TensorCall, all_reduce, combine
 from lightning_ddpx.comm.team import Team
+
+# A filler owns parameters, and has their gradients, like any rank.
+_NORM = TensorCall("clipping gradients by their norm", filler=Filler.COUNTS, idle=combine)
 
 
 @torch.no_grad()
-def clip_by_norm(team: Team | None, parameters: Iterable[Tensor], split: Container[int], max_norm: float) -> Tensor:
+def clip_by_norm(team: Team, parameters: Iterable[Tensor], split: Collection[int], max_norm: float) -> Tensor:
     """Returns the norm before clipping. `split` holds the ids of the parameters whose gradient no other rank has."""
     parameters = list(parameters)
     device = next((one.device for one in parameters if not one.is_cpu), torch.device("cpu"))
-    shared, own = (_values(one for one in parameters if (id(one) in split) is is_split) for is_split in (False, True))
+    shared = _values(one for one in parameters if id(one) not in split)
+    own = _values(one for one in parameters if id(one) in split)
     squares = _squares(own, device)
-    if team is not None:
-        with team.counting_everyone():
-            squares, _ = all_reduce(team, squares)
+    if split:
+        squares = all_reduce(team, squares, "sum", _NORM)
     norm = (squares + _squares(shared, device)).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as in torch.nn.utils.clip_grad_norm_
     for values in shared + own:
@@ -37,7 +42,7 @@ def _values(parameters: Iterable[Tensor]) -> list[Tensor]:
     for parameter in parameters:
         if (gradient := parameter.grad) is not None and gradient.is_sparse:
             parameter.grad = gradient.coalesce()
-            values.append(parameter.grad._values())
+            values.append(sparse_values(parameter.grad))
         elif gradient is not None:
             values.append(gradient)
     return values

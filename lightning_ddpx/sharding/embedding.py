@@ -5,25 +5,39 @@ import operator
 import os
 from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from lightning_ddpx.comm.groups import check_backend, connect, find_team
+from lightning_ddpx._torch import is_in_torchs_ddp, node_class
+from lightning_ddpx.comm.agree import attempt, first_difference
+from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.comm.groups import check_backend, find_team
 from lightning_ddpx.sharding.cache import RowCache
 from lightning_ddpx.sharding.guards import CopyWatch, warn_if_used_directly, watch_optimizers
 from lightning_ddpx.sharding.partition import Partition, check_layout
 from lightning_ddpx.sharding.pending import PendingRows
-from lightning_ddpx.sharding.problems import attempt, together
+from lightning_ddpx.sharding.problems import together
 from lightning_ddpx.sharding.route import Route, as_ids
-from lightning_ddpx.sharding.shard import Shard
+from lightning_ddpx.sharding.shard import READ, WRITE, Shard
 from lightning_ddpx.sharding.sources import InMemory, Random, open_source, with_seed_of
 
 Paths = str | os.PathLike | Sequence[str | os.PathLike]
 _ADVICE = "A DistEmbedding works under strategy='ddpx' and our DistributedDataParallel, not under torch's DDP."
+
+
+class _Table(NamedTuple):
+    """What a rank says about a table that is about to be split."""
+
+    settings: str
+    seed: int | None
+    number: int
+
+
+_SPLIT = Call("splitting a DistEmbedding", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_Table)
 
 
 class DistEmbedding(nn.Module):
@@ -105,7 +119,7 @@ class DistEmbedding(nn.Module):
     def forward(self, ids: Any) -> Tensor:
         """The rows of `ids`, which may have any shape. Ranks that do not call this serve their rows all the same."""
         shard = self._ready()
-        route, problem = attempt(lambda: self._route(ids), alone=not shard.is_split)
+        route, problem = attempt(lambda: self._route(ids), shard.bad_input_to(READ))
         cached = shard.cache is not None and not (self.weight.requires_grad and torch.is_grad_enabled())
         rows = _Lookup.apply(self.weight, shard, route, problem, cached)
         if isinstance(ids, Tensor):
@@ -126,7 +140,7 @@ class DistEmbedding(nn.Module):
             return route, rows.detach().to(self.device).reshape(-1, *self.shape[1:])[route.last_places()]
 
         shard = self._ready()
-        prepared, problem = attempt(prepare, alone=not shard.is_split)
+        prepared, problem = attempt(prepare, shard.bad_input_to(WRITE))
         route, distinct = prepared or (None, None)
         shard.write(route, problem, distinct)
 
@@ -197,31 +211,34 @@ class DistEmbedding(nn.Module):
     def shard_rows(self) -> None:
         """Keep only this rank's rows, if there are other ranks. The strategy, the wrapper and a first use call this."""
         shard, weight = self._shard, self.weight
-        if shard.is_split or (team := find_team()) is None:
+        if shard.is_split or (team := find_team()).size == 1:
             return
-        if shard.backend == "shm" and not team.monitor.guarded:  # a running Trainer has made its choice
-            team = connect(None, "shm") or team
         source = weight.source if isinstance(weight, PendingRows) else InMemory.of(weight)
-        facts = f"shape {tuple(self.shape)}, {self.dtype}, {self.device.type}, backend={shard.backend!r}, "
-        facts += f"partition_book={self._book}, round_robin_size={self._block}, sparse={shard.sparse}, "
-        facts += f"padding_idx={shard.padding_idx}"
-        told = team.exchange("splitting a DistEmbedding", (facts, getattr(source, "seed", None), shard.next_number()))
-        for rank, (theirs, _, _) in enumerate(told):
-            if theirs != told[0][0]:
-                raise ValueError(f"The DistEmbedding on rank 0 has {told[0][0]}, but that on rank {rank} has {theirs}.")
-        partition, source = (
-            Partition.of(self.shape[0], team.size, self._book, self._block),
-            with_seed_of(source, told[0][1]),
+        settings = (
+            f"shape {tuple(self.shape)}, {self.dtype}, {self.device.type}, backend={shard.backend!r}, "
+            f"partition_book={self._book}, round_robin_size={self._block}, sparse={shard.sparse}, "
+            f"padding_idx={shard.padding_idx}"
         )
+        tables = team.exchange(_SPLIT, _Table(settings, getattr(source, "seed", None), shard.next_number()))
+        if difference := first_difference(tables.facts, key=lambda table: table.settings):
+            raise ValueError(
+                f"The DistEmbedding on rank 0 has {difference.first.settings}, but that on rank {difference.rank} has "
+                f"{difference.other.settings}."
+            )
+        if shard.backend == "shm":
+            team.prepare("shm")
+
+        partition = Partition.of(self.shape[0], team.size, self._book, self._block)
+        source = with_seed_of(source, tables.first.seed)
         with torch.inference_mode(False):
-            rows, _ = together(
+            rows = together(
                 team, "reading a DistEmbedding", lambda: source.read(partition, team.rank, self.dtype, self.device)
             )
             self._not_rank_zero = torch.tensor(float(team.rank != 0), device="cpu")
         if isinstance(weight, PendingRows):
             weight.fill(rows)
         weight.grad, weight.data = None, rows
-        shard.split(partition, team.rank, max(number for _, _, number in told), self.name)
+        shard.split(partition, team.rank, max(table.number for table in tables.values()), self.name)
         watch_optimizers()
 
     def extra_repr(self) -> str:
@@ -229,8 +246,8 @@ class DistEmbedding(nn.Module):
         return f"{name}shape={tuple(self.shape)}, partition_book={self.partition_book}"
 
     def _ready(self) -> Shard:
-        shard, foreign = self._shard, nn.parallel.DistributedDataParallel._get_active_ddp_module()
-        if foreign is not None and any(one is self.weight for one in foreign._module_parameters):
+        shard = self._shard
+        if is_in_torchs_ddp(self.weight):
             raise RuntimeError(_ADVICE)
         if self.weight is not shard.weight:
             raise RuntimeError("A DistEmbedding's weight cannot be replaced. Use load_from_global_tensor.")
@@ -303,7 +320,7 @@ class _Lookup(torch.autograd.Function):
 
 
 def check_only_looked_up(loss: Tensor, tables: Container[int]) -> None:
-    warn_if_used_directly(loss, tables, _Lookup._backward_cls)  # type: ignore[attr-defined]
+    warn_if_used_directly(loss, tables, node_class(_Lookup))
 
 
 def shards_in(module: nn.Module) -> dict[int, Shard]:

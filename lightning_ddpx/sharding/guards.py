@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from lightning_ddpx._torch import count_writes
 from lightning_ddpx.sharding.separable import check_rows_are_separable
 from lightning_ddpx.sharding.shard import split_tables
 from lightning_ddpx.sharding.state import RANK_KEY
@@ -71,14 +72,14 @@ class CopyWatch:
 
     def watch(self, whole: Tensor) -> Tensor:
         counter, self._counter = self._counter, None
-        if counter is not None and counter._version != self._version:
+        if counter is not None and count_writes(counter) != self._version:
             warnings.warn(
                 "A DistEmbedding's entry in a state_dict was changed in place. That is a copy, so the table is as "
                 "before. Pass it to load_state_dict, or change the module's parameters().",
                 stacklevel=2,
             )
         if whole.is_cpu and not whole.is_inference():
-            self._counter, self._version = whole.detach(), whole._version
+            self._counter, self._version = whole.detach(), count_writes(whole)
             self._counter.data = whole.new_empty(0)  # it shares the count of writes, and keeps no memory alive
         return whole
 

@@ -11,11 +11,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from lightning_ddpx._torch import has_step_post_hooks
+from lightning_ddpx.comm.agree import first_difference
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.separable import check_parameters_are_separable
 from lightning_ddpx.sharding.state import replicate_state
 from lightning_ddpx.sharding.weights import Weights, weights_of
 
+_DEAL: Call[tuple[int, int, int]] = Call("sharding an optimizer", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_STEP: Call[set[int]] = Call("the sharded optimizer's step", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 # Optimizers whose sharded run is over, with the hook that keeps each from stepping on a part of its state.
 _PARTIAL: "weakref.WeakKeyDictionary[Optimizer, RemovableHandle]" = weakref.WeakKeyDictionary()
 
@@ -31,9 +36,15 @@ def choose_owners(sizes: Sequence[int], loads: list[int]) -> list[int]:
 
 def rejoin(team: Team, optimizer: Optimizer, tables: Container[int]) -> None:
     """Make an optimizer whole again that an earlier run on these ranks has sharded."""
-    if (hook := _PARTIAL.pop(optimizer, None)) is not None:
-        hook.remove()
+    if optimizer in _PARTIAL:
         replicate_state(team, optimizer, tables)
+        mark_whole(optimizer)
+
+
+def mark_whole(optimizer: Optimizer) -> None:
+    """It has all of its state again, and may step."""
+    if optimizer in _PARTIAL:
+        _PARTIAL.pop(optimizer).remove()
 
 
 class ShardedOptimizers:
@@ -91,20 +102,24 @@ class ShardedOptimizers:
         if not parameters:
             return
         sizes = [one.nbytes for one in parameters]
-        if len(set(self._team.exchange("sharding an optimizer", hash(tuple(sizes))))) > 1:
+        everyones = self._team.exchange(_DEAL, (len(sizes), sum(sizes), hash(tuple(sizes)))).facts
+        if difference := first_difference(everyones):
+            (count, nbytes, _), (other_count, other_nbytes, _) = difference.first, difference.other
             raise ValueError(
-                f"The ranks' optimizers hold different parameters, or hold them in different orders: rank "
-                f"{self._team.rank} has {len(sizes)} of {sum(sizes)} bytes. Were they collected in a set?"
+                "The ranks' optimizers hold different parameters, or hold them in different orders: rank 0 has "
+                f"{count} of {nbytes} bytes and rank {difference.rank} has {other_count} of {other_nbytes} bytes. Were "
+                "they collected in a set?"
             )
         owned: list[list[Tensor]] = [[] for _ in loads]
         for parameter, owner in zip(parameters, choose_owners(sizes, loads), strict=True):
             owned[owner].append(parameter)
             self.owners[id(parameter)] = owner
-        self._weights.append((weights := weights_of(self._team, owned), owned[self._team.rank]))
+        weights = weights_of(self._team, owned)
+        self._weights.append((weights, owned[self._team.rank]))
         self._undo.callback(weights.close)
 
     def _step(self, optimizer: Optimizer, step: Callable, closure: Callable[[], Any] | None, options: dict) -> Any:
-        if optimizer._optimizer_step_post_hooks:
+        if has_step_post_hooks(optimizer):
             raise ValueError("With shard_optimizer=True, a step post-hook would see only this rank's share updated.")
         hidden: list[tuple[Tensor, Tensor]] = []
         touched: set[int] = set()
@@ -136,7 +151,8 @@ class ShardedOptimizers:
                 parameter.grad = gradient
         for weights, _ in self._weights:
             weights.prepare()
-        for number in sorted(set().union(*self._team.exchange("the sharded optimizer's step", touched))):
+        touched_anywhere = set().union(*self._team.exchange(_STEP, touched).values())
+        for number in sorted(touched_anywhere):
             self._weights[number][0].share()
         return result
 

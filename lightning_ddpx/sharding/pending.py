@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lightning_ddpx._torch import as_subclass, tree_leaves, without_subclass_overrides
 from lightning_ddpx.sharding.partition import Partition
 from lightning_ddpx.sharding.sources import Source
 
@@ -24,7 +25,7 @@ class PendingRows(nn.Parameter):
     @classmethod
     def of(cls, source: Source, dtype: torch.dtype, target: torch.device, requires_grad: bool) -> "PendingRows":
         with torch.inference_mode(False):
-            rows = Tensor._make_subclass(cls, torch.empty(0, dtype=dtype, device="cpu"), requires_grad)
+            rows = as_subclass(cls, torch.empty(0, dtype=dtype, device="cpu"), requires_grad)
         rows.source, rows.target = source, target
         return rows
 
@@ -35,10 +36,10 @@ class PendingRows(nn.Parameter):
             shape = torch.Size(args[0].source.shape)
             return {"shape": shape, "numel": shape.numel(), "device": args[0].target}.get(name, len(shape))
         if name not in _HARMLESS:
-            for value in torch.utils._pytree.tree_leaves((args, kwargs)):
+            for value in tree_leaves((args, kwargs)):
                 if isinstance(value, cls):
                     value.fill_whole()
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             return function(*args, **kwargs or {})
 
     def fill(self, rows: Tensor) -> None:
@@ -51,7 +52,7 @@ class PendingRows(nn.Parameter):
             self.fill(self.source.read(Partition.of(self.shape[0], 1), 0, self.dtype, self.target))
 
     def convert(self, dtype: torch.dtype) -> None:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclass_overrides():
             self.data = self.data.to(dtype)
 
     def __reduce_ex__(self, _: Any) -> tuple:

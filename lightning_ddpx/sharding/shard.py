@@ -3,38 +3,40 @@
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.agree import Explain, Problem, raise_first
+from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle, Request, StandIn, Turn
+from lightning_ddpx.comm.groups import world_team
 from lightning_ddpx.comm.reports import RankError
-from lightning_ddpx.comm.team import Team
+from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.sharding.assembly import assemble, wants_whole_tables
 from lightning_ddpx.sharding.cache import RowCache, fingerprints
 from lightning_ddpx.sharding.partition import Partition
-from lightning_ddpx.sharding.problems import Problem, raise_first
+from lightning_ddpx.sharding.problems import bad_input
 from lightning_ddpx.sharding.route import Route
 
-_READ, _WRITE, _ASSEMBLE = "a DistEmbedding lookup", "a write to a DistEmbedding", "a DistEmbedding's state_dict"
-_GRADIENT, _COMPARE = f"the backward of {_READ}", "a DistEmbedding's first lookup"
 _COMPARED_ROWS = 4
+_ALONE = Solo()
 _SHARDS: "weakref.WeakValueDictionary[str, Shard]" = weakref.WeakValueDictionary()
 _USES: Counter[str] = Counter()
 _ON_EVERY_RANK = "Each rank holds some rows of the table, so call state_dict() on every rank, and then save it on one."
 
 
-class _Request(NamedTuple):
-    key: str
-    problem: Problem
+class _Ask(NamedTuple):
+    """What a rank says in a call on a table, whose key is the call's detail."""
+
     counts: list[int]  # of ids, for each owner
-    flag: bool  # for a lookup, that it uses the cache; for a gradient, that it counts; for the state, that it is wanted
+    problem: Problem | None = None
+    uses_cache: bool = False
+    wants_whole: bool = False
 
 
-Requests = list[_Request | None]  # None for a rank that only serves
+Asks = Answers[_Ask]
 
 
 class Shard:
@@ -66,85 +68,94 @@ class Shard:
             self.key += f", copy {_USES[self.key]}"
             _SHARDS[self.key] = self
 
-    def read(self, route: Route | None, problem: Problem, cached: bool) -> Tensor:
-        """The rows of `route.ids`."""
-        if self.may_repeat:
-            self._compare(*self._request(_COMPARE, problem, [], False))
-        return self._read(*self._request(_READ, problem, route.counts() if route else [], cached), route)
-
-    def write(self, route: Route | None, problem: Problem, rows: Tensor | None) -> None:
-        team = self.team()
-        kept = slice(0 if team is not None and team.is_filler else None)
-        team, requests = self._request(_WRITE, problem, route.counts(kept) if route else [], False)
-        assert route is not None and rows is not None
-        self._write(team, requests, route.local[kept], rows[kept])
-
-    def gradient(self, route: Route, gradient: Tensor) -> Tensor | None:
-        """From the gradient of this rank's lookup, that of its own rows: the mean over the ranks that give a loss."""
-        team = self.team()
-        counts = team is None or not team.is_filler
-        kept: Any = (
-            slice(0) if not counts else slice(None) if self.padding_idx is None else route.ids != self.padding_idx
-        )
-        if team is not None and team.overlap is not None:
-            team.overlap.backward_started()
-        team, requests = self._request(_GRADIENT, None, route.counts(kept), counts)
-        return self._gradient(team, requests, route.local[kept], gradient[kept] / (1 if team is None else team.givers))
-
-    def whole(self) -> Tensor:
-        try:
-            return self._whole(*self._request(_ASSEMBLE, None, [], wants_whole_tables()))
-        except RankError as error:
-            raise RankError(f"{error}\n{_ON_EVERY_RANK}") from None
-
-    def team(self) -> Team | None:
+    def team(self) -> Team:
         if not self.is_split:
-            return None
-        team, size = find_team(torch.distributed.group.WORLD), len(self.partition.counts)
-        if team is None or (team.rank, team.size) != (self.rank, size):
+            return _ALONE
+        team, size = world_team(), len(self.partition.counts)
+        if (team.rank, team.size) != (self.rank, size):
             raise RuntimeError(
                 f"This DistEmbedding holds the rows of rank {self.rank} of {size}, and that process group is gone. "
                 "Save its state_dict while all ranks are running, and load that into a new table."
             )
         return team
 
-    def _request(self, call: str, problem: Problem, counts: list[int], flag: bool) -> tuple[Team | None, Requests]:
-        team, mine = self.team(), (self.key, problem, counts, flag)
-        return team, _parse(call, [mine] if team is None else team.exchange(call, mine, self.key))
+    def bad_input_to(self, call: Call[_Ask]) -> Explain:
+        return bad_input(self.team(), f"In {call.name} ({self.key})")
 
-    def _read(self, team: Team | None, requests: Requests, route: Route | None = None) -> Tensor:
-        table, counts = self.weight.detach(), _matrix(requests)
+    def read(self, route: Route | None, problem: Problem | None, cached: bool) -> Tensor:
+        """The rows of `route.ids`."""
+        team = self.team()
+        if self.may_repeat:
+            self._compare(team, self._ask(team, _COMPARE, _Ask([], problem)))
+        asks = self._ask(team, READ, _Ask(route.counts() if route else [], problem, uses_cache=cached))
+        return self._read(team, asks, route)
+
+    def write(self, route: Route | None, problem: Problem | None, rows: Tensor | None) -> None:
+        team = self.team()
+        asks = self._ask(team, WRITE, _Ask(route.counts() if route else [], problem))
+        assert route is not None and rows is not None
+        if self.rank in asks.facts:
+            self._write(team, asks, route.local, rows)
+        else:
+            self._serve_write(team, asks)
+
+    def gradient(self, route: Route, gradient: Tensor) -> Tensor | None:
+        """From the gradient of this rank's lookup, that of its own rows: the mean over the contributors."""
+        team = self.team()
+        if team.overlapping is not None:
+            team.overlapping.join_backward()
+        kept = slice(None) if self.padding_idx is None else route.ids != self.padding_idx
+        asks = self._ask(team, _GRADIENT, _Ask(route.counts(kept)))
+        if self.rank not in asks.facts:
+            kept = slice(0)
+        return self._gradient(team, asks, route.local[kept], gradient[kept] / team.step.divisor)
+
+    def whole(self) -> Tensor:
+        team = self.team()
+        try:
+            return self._whole(team, self._ask(team, _ASSEMBLE, _Ask([], wants_whole=wants_whole_tables())))
+        except RankError as error:
+            raise RankError(f"{error}\n{_ON_EVERY_RANK}") from None
+
+    def _ask(self, team: Team, call: Call[_Ask], mine: _Ask) -> Asks:
+        return _checked(team.exchange(call, mine, self.key))
+
+    def _read(self, team: Team, asks: Asks, route: Route | None = None) -> Tensor:
+        if team.size > 1 and any(ask.uses_cache for ask in asks.values()):
+            return self._read_with_caches(team, asks, route)
+        counts = _matrix(team, asks)
+        asked = self._send(team, self._no_ids() if route is None else route.local, counts)
+        return self._send(team, self.weight.detach().index_select(0, asked), _transposed(counts))
+
+    def _read_with_caches(self, team: Team, asks: Asks, route: Route | None) -> Tensor:
+        table, counts = self.weight.detach(), _matrix(team, asks)
+        cache = self.cache if route is not None and asks.facts[self.rank].uses_cache else None
         local = self._no_ids() if route is None else route.local
-        if team is None or not any(request and request.flag for request in requests):
-            asked = self._send(team, local, counts)
-            return self._send(team, table.index_select(0, asked), _transposed(counts))
-
-        mine = requests[self.rank]
-        cache = self.cache if mine is not None and mine.flag else None
         slots, prints = torch.full_like(local, -1), local.new_zeros((len(local), 2))
         if cache is not None and route is not None:
             slots, prints = cache.find(route.ids, table)
         asked = self._send(team, torch.cat([local[:, None], slots[:, None], prints], 1), counts)
+
         rows, counts = table.index_select(0, asked[:, 0]), _transposed(counts)
         must_go = (asked[:, 1] < 0) | (fingerprints(rows) != asked[:, 2:]).any(1)
         was_sent = self._send(team, must_go, counts)
-        counts = team.exchange("checking cached rows", [int(part.sum()) for part in must_go.split(counts[self.rank])])
-        sent = self._send(team, rows[must_go], counts)
+        going = [int(part.sum()) for part in must_go.split(counts[self.rank])]
+        sent = self._send(team, rows[must_go], team.exchange(_CHANGED_ROWS, going).values())
         if cache is None or route is None:
             return sent
         return cache.complete(route.ids, slots, was_sent, sent, route.owners != self.rank)
 
-    def _write(self, team: Team | None, requests: Requests, local: Tensor, rows: Tensor) -> None:
-        counts = _matrix(requests)
+    def _write(self, team: Team, asks: Asks, local: Tensor, rows: Tensor) -> None:
+        counts = _matrix(team, asks)
         sizes = _transposed(counts)[self.rank]
         local, rows = self._send(team, local, counts), self._send(team, rows, counts)
         for places, values in zip(local.split(sizes), rows.split(sizes), strict=True):  # so the highest rank wins
             self.weight.detach().index_copy_(0, places, values)
 
-    def _gradient(self, team: Team | None, requests: Requests, local: Tensor, rows: Tensor) -> Tensor | None:
-        if not any(request and request.flag for request in requests):
+    def _gradient(self, team: Team, asks: Asks, local: Tensor, rows: Tensor) -> Tensor | None:
+        if not asks.facts:  # only fillers have looked up
             return None
-        counts = _matrix(requests)
+        counts = _matrix(team, asks)
         local, rows = self._send(team, local, counts), self._send(team, rows, counts)
         if self.sparse:
             return torch.sparse_coo_tensor(local[None], rows, self.weight.shape, check_invariants=False)
@@ -153,13 +164,13 @@ class Shard:
             gradient.index_add_(0, places, values)
         return gradient
 
-    def _whole(self, team: Team | None, requests: Requests) -> Tensor:
-        assert team is not None
-        return assemble(team, self.partition, self.weight, [bool(request and request.flag) for request in requests])
+    def _whole(self, team: Team, asks: Asks) -> Tensor:
+        wanted = [rank in asks.facts and asks.facts[rank].wants_whole for rank in range(team.size)]
+        return assemble(team, self.partition, self.weight, wanted)
 
-    def _compare(self, team: Team | None, _: Requests) -> None:
-        assert team is not None
-        self.may_repeat, first = False, self.weight.detach()[:_COMPARED_ROWS].cpu().contiguous()
+    def _compare(self, team: Team, _: Asks) -> None:
+        self.may_repeat = False
+        first = self.weight.detach()[:_COMPARED_ROWS].cpu().contiguous()
         counts = [min(count, _COMPARED_ROWS) for count in self.partition.counts]
         parts = team.transport(first.device).gather(first, counts).split(counts)
         # The first row may be padding.
@@ -171,10 +182,8 @@ class Shard:
                 "table.weight.data.mul_(0.02), or use table.load_from_global_tensor."
             )
 
-    def _send(self, team: Team | None, rows: Tensor, counts: list[list[int]]) -> Tensor:
-        if team is None:
-            return rows
-        transport = team.transport(rows.device, gloo_only=self.backend == "gloo")
+    def _send(self, team: Team, rows: Tensor, counts: list[list[int]]) -> Tensor:
+        transport = team.transport(rows.device, self.backend)
         if self.backend not in ("auto", transport.name):
             raise ValueError(f"This DistEmbedding has backend={self.backend!r}, but the job runs on {transport.name}.")
         return transport.all_to_all(rows.contiguous(), counts)
@@ -182,11 +191,11 @@ class Shard:
     def _no_ids(self) -> Tensor:
         return self.weight.new_empty(0, dtype=torch.long)
 
-    def _serve_write(self, team: Team, requests: Requests) -> None:
-        self._write(team, requests, self._no_ids(), self.weight[:0])
+    def _serve_write(self, team: Team, asks: Asks) -> None:
+        self._write(team, asks, self._no_ids(), self.weight[:0])
 
-    def _serve_gradient(self, team: Team, requests: Requests) -> None:
-        if (gradient := self._gradient(team, requests, self._no_ids(), self.weight[:0])) is not None:
+    def _serve_gradient(self, team: Team, asks: Asks) -> None:
+        if (gradient := self._gradient(team, asks, self._no_ids(), self.weight[:0])) is not None:
             self.weight.backward(gradient)  # rather than adding to `grad`, so that the parameter's hooks run
 
 
@@ -202,36 +211,52 @@ def _zeros_like(weight: Tensor) -> Tensor:
     return torch.from_numpy(np.empty(weight.nbytes, np.uint8)).view(weight.dtype).view(weight.shape).zero_()
 
 
-def _parse(call: str, facts: list[Any]) -> Requests:
-    requests = [None if fields is None else _Request(*fields) for fields in facts]
-    key = next(request.key for request in requests if request)
-    raise_first(f"In {call}" + (f" ({key})" if key else ""), [request and request.problem for request in requests])
-    return requests
+def _checked(asks: Asks) -> Asks:
+    raise_first(ask.problem for ask in asks.with_fillers.values())
+    return asks
 
 
-def _matrix(requests: Requests) -> list[list[int]]:
-    return [request.counts if request else [0] * len(requests) for request in requests]
+def _matrix(team: Team, asks: Asks) -> list[list[int]]:
+    """How many ids each rank sends to each."""
+    return [asks.facts[rank].counts if rank in asks.facts else [0] * team.size for rank in range(team.size)]
 
 
 def _transposed(counts: list[list[int]]) -> list[list[int]]:
     return [list(column) for column in zip(*counts, strict=True)]
 
 
-def _serve(call: str, finish: Callable[..., object], team: Team, facts: list[Any]) -> None:
-    requests = _parse(call, facts)
-    key = next(request.key for request in requests if request)
-    if key not in _SHARDS:
-        team.monitor.fail(f"rank {team.rank} was asked for rows of the DistEmbedding '{key}', which it does not have.")
-    finish(_SHARDS[key], team, requests)
+def _serving(finish: Callable[[Shard, Team, Asks], object]) -> Callable[[Team, Asks], None]:
+    def serve(team: Team, asks: Asks) -> None:
+        shard = _SHARDS.get(str(asks.detail))
+        if shard is None:
+            team.fail(f"rank {team.rank} was asked for rows of the DistEmbedding '{asks.detail}', which it lacks.")
+        finish(shard, team, _checked(asks))
+
+    return serve
 
 
-for _call, _finish in (
-    (_READ, Shard._read),
-    (_WRITE, Shard._serve_write),
-    (_GRADIENT, Shard._serve_gradient),
-    (_ASSEMBLE, Shard._whole),
-    (_COMPARE, Shard._compare),
-):
-    Team.stand_ins[_call] = partial(_serve, _call, _finish)
-Team.requests |= {_READ, _ASSEMBLE, _COMPARE}
-Team.gradient_requests |= {_GRADIENT}
+READ = Call(
+    "a DistEmbedding lookup",
+    filler=Filler.COUNTS,  # it needs rows to run its step
+    idle=Request(_serving(Shard._read), Turn.READ),
+    facts=_Ask,
+)
+WRITE = Call(
+    "a write to a DistEmbedding", filler=Filler.LEFT_OUT, idle=StandIn(_serving(Shard._serve_write)), facts=_Ask
+)
+_GRADIENT = Call(
+    f"the backward of {READ.name}",
+    filler=Filler.LEFT_OUT,
+    idle=Request(_serving(Shard._serve_gradient), Turn.GRADIENT),
+    facts=_Ask,
+)
+_ASSEMBLE = Call(
+    "a DistEmbedding's state_dict", filler=Filler.COUNTS, idle=Request(_serving(Shard._whole), Turn.READ), facts=_Ask
+)
+_COMPARE = Call(
+    "a DistEmbedding's first lookup",
+    filler=Filler.COUNTS,
+    idle=Request(_serving(Shard._compare), Turn.READ),
+    facts=_Ask,
+)
+_CHANGED_ROWS: Call[list[int]] = Call("checking cached rows", filler=Filler.COUNTS, idle=Idle.MUST_CALL)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
+from lightning_ddpx._torch import tree_map_only
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.objects import broadcast_bytes, collect_bytes, dumps
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.assembly import assemble, assemble_sparse
@@ -17,13 +18,15 @@ from lightning_ddpx.sharding.shard import Shard
 State = dict[str, Any]
 # In a parameter group that holds a table: whose rows its state is for. It is saved with one rank's `state_dict`.
 RANK_KEY = "rows_of_rank"
+_SAVE: Call[Any] = Call("saving the optimizer's state", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_REJOIN: Call[Any] = Call("rejoining the optimizer's state", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 def whole_state(team: Team, optimizer: Optimizer, tables: Mapping[int, Shard], is_sharded: bool) -> State:
     """Complete on rank 0, and without the other ranks' parts elsewhere."""
     state, parameters = optimizer.state_dict(), _parameters(optimizer)
     mine = state["state"]
-    held = team.exchange("saving the optimizer's state", {index for index, entry in mine.items() if entry})
+    held = team.exchange(_SAVE, {index for index, entry in mine.items() if entry}).values()
     entries = {}
     for index, parameter in enumerate(parameters):
         holders = [rank for rank, theirs in enumerate(held) if index in theirs]
@@ -31,7 +34,7 @@ def whole_state(team: Team, optimizer: Optimizer, tables: Mapping[int, Shard], i
             entries[index] = _join(team, tables[id(parameter)], mine[index])
         elif holders and is_sharded and holders[0] != 0:  # one at a time, which bounds the copies in flight
             data = dumps(mine[index]) if team.rank == holders[0] else b""
-            if parts := collect_bytes(team, "saving the optimizer's state", data):
+            if parts := collect_bytes(team, _SAVE, data):
                 entries[index] = pickle.loads(parts[holders[0]])
         elif index in mine:
             entries[index] = mine[index]
@@ -42,15 +45,13 @@ def whole_state(team: Team, optimizer: Optimizer, tables: Mapping[int, Shard], i
 
 def replicate_state(team: Team, optimizer: Optimizer, tables: Container[int]) -> None:
     """Give every rank the state that only a parameter's owner has."""
-    call, parameters = (
-        "rejoining the optimizer's state",
-        [one for one in _parameters(optimizer) if id(one) not in tables],
-    )
-    held = team.exchange(call, {index for index, one in enumerate(parameters) if optimizer.state.get(one)})
-    for index, owner in sorted({index: rank for rank, theirs in enumerate(held) for index in theirs}.items()):
+    parameters = [one for one in _parameters(optimizer) if id(one) not in tables]
+    held = team.exchange(_REJOIN, {index for index, one in enumerate(parameters) if optimizer.state.get(one)}).facts
+    owners = {index: rank for rank, theirs in held.items() for index in theirs}
+    for index, owner in sorted(owners.items()):
         parameter = parameters[index]
         data = dumps(optimizer.state[parameter]) if team.rank == owner else b""
-        optimizer.state[parameter] = pickle.loads(broadcast_bytes(team, call, data, owner))
+        optimizer.state[parameter] = pickle.loads(broadcast_bytes(team, _REJOIN, data, owner))
         move_state(optimizer, parameter, parameter.device)
 
 

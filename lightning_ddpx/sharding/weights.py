@@ -5,9 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lightning_ddpx._torch import copy_each
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.collectives import copy_from
 from lightning_ddpx.comm.team import Team
 
+_COPIED: Call[None] = Call("sharing updated weights", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _ALIGNMENT = 64
 
 
@@ -38,7 +41,8 @@ class MappedWeights(Weights):
 
     def __init__(self, team: Team, owned: Sequence[Sequence[Tensor]]) -> None:
         super().__init__(team, owned)
-        windows = team.share_memory(max(sum(map(_room, parameters)) for parameters in owned))
+        nbytes = max(sum(map(_room, parameters)) for parameters in owned)
+        windows = team.transport(torch.device("cpu")).share_memory(nbytes)
         views = [_views(window, parameters) for window, parameters in zip(windows, owned, strict=True)]
         self._mine = list(zip(owned[team.rank], views[team.rank], strict=True))
         self._replicas = [one for rank, theirs in enumerate(owned) if rank != team.rank for one in theirs]
@@ -56,8 +60,8 @@ class MappedWeights(Weights):
     def share(self) -> None:
         with self._team.meter.syncing("copy updated weights", self._sent_bytes):
             if self._replicas:
-                torch._foreach_copy_(self._replicas, self._originals)
-        self._team.exchange("sharing updated weights")  # an owner must not change its weights while others read
+                copy_each(self._replicas, self._originals)
+        self._team.exchange(_COPIED)  # an owner must not change its weights while others read
 
     def close(self) -> None:
         for parameter, view in self._mine:
@@ -67,8 +71,10 @@ class MappedWeights(Weights):
 
 
 def weights_of(team: Team, owned: Sequence[Sequence[Tensor]]) -> Weights:
-    backends = {team.transport(one.device).name for parameters in owned for one in parameters}
-    return (MappedWeights if backends == {"shm"} else Weights)(team, owned)
+    devices = {one.device for parameters in owned for one in parameters}
+    if all(team.transport(device).shares_memory for device in devices):
+        return MappedWeights(team, owned)
+    return Weights(team, owned)
 
 
 def _room(parameter: Tensor) -> int:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 
+from lightning_ddpx._torch import AnyBatchNorm, AnyNormWithStatistics
 from lightning_ddpx.comm.gather import gather
 from lightning_ddpx.comm.groups import find_team
 
@@ -16,7 +16,7 @@ from lightning_ddpx.comm.groups import find_team
 class SyncBatchNorm(nn.SyncBatchNorm):
     """What `synchronize_batch_norm` mixes into a layer's class, so that code which looks for either still finds it."""
 
-    plain_class: type[_BatchNorm]
+    plain_class: type[AnyBatchNorm]
     sync_name: str
 
     def __reduce_ex__(self, _: Any) -> tuple:
@@ -27,15 +27,17 @@ class SyncBatchNorm(nn.SyncBatchNorm):
 
     @torch.compiler.disable
     def forward(self, input: Tensor) -> Tensor:
-        group = getattr(self, "process_group", None)  # torch's own SyncBatchNorm may have one
-        if (not self.training and self.running_mean is not None) or (team := find_team(group)) is None:
-            return _BatchNorm.forward(self, input)
+        if not self.training and self.running_mean is not None:
+            return AnyBatchNorm.forward(self, input)
+        team = find_team(getattr(self, "process_group", None))  # torch's own SyncBatchNorm may have a group
+        if team.size == 1:
+            return AnyBatchNorm.forward(self, input)
         self._check_input_dim(input)
         wide = input.to(torch.promote_types(input.dtype, torch.float32))
         dims, count = [0, *range(2, input.dim())], input.numel() // input.shape[1]
         variance, mean = torch.var_mean(wide, dims, correction=0) if count else (wide.sum(dims),) * 2
         mine = torch.stack([torch.full_like(mean, count), mean, variance])[None]
-        everyones, _ = gather(team, mine[: min(count, 1)], detail=f"in the batch norm {self.sync_name}")
+        everyones = gather(team, mine[: min(count, 1)], detail=f"in the batch norm {self.sync_name}")
         counts, means, variances = everyones.unbind(1)  # [ranks, channels]
 
         # Centred moments, since E[x^2] - E[x]^2 cancels when the mean is large.
@@ -43,7 +45,8 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         shares = counts.detach() / total
         mean = (shares * means).sum(0)
         variance = (shares * (variances + (means - mean).square())).sum(0)
-        if self.training and self.track_running_stats and len(counts):
+        has_real_rows = len(counts) > 0 and not team.step.has_only_fillers
+        if self.training and self.track_running_stats and has_real_rows:
             self._track(mean, variance * total / (total - 1).clamp(min=1))
 
         shape = [-1] + [1] * (input.dim() - 2)
@@ -72,8 +75,8 @@ def _new_layer(plain: type) -> SyncBatchNorm:
 
 def synchronize_batch_norm(module: nn.Module) -> None:
     """Convert every batch norm layer in place, so that references to it, its hooks and its optimizer stay valid."""
-    layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, _BatchNorm)}
-    known = (_BatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
+    layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, AnyBatchNorm)}
+    known = (AnyBatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
     for name, layer in layers.items():
         if isinstance(layer, nn.modules.lazy.LazyModuleMixin):
             raise RuntimeError(f"{name} is not initialised yet. Run one batch through the model before training.")
@@ -96,7 +99,7 @@ def restore_batch_norm(module: nn.Module) -> None:
 @contextlib.contextmanager
 def keeping_statistics(module: nn.Module, synchronized_too: bool = False) -> Iterator[None]:
     """Undo what happens in here to the running statistics of normalisation layers."""
-    layers = [layer for layer in module.modules() if isinstance(layer, _NormBase)]
+    layers = [layer for layer in module.modules() if isinstance(layer, AnyNormWithStatistics)]
     saved = [
         (buffer, buffer.clone())
         for layer in layers
@@ -110,7 +113,12 @@ def keeping_statistics(module: nn.Module, synchronized_too: bool = False) -> Ite
             buffer.data.copy_(value)  # .data: a pending backward may have saved the buffer
 
 
+def synchronized_statistics(module: nn.Module) -> list[Tensor]:
+    layers = [layer for layer in module.modules() if isinstance(layer, SyncBatchNorm)]
+    return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
+
+
 def has_batch_norm(module: nn.Module) -> bool:
     """Whether `module` holds a batch norm layer of any kind, lazy and synchronised ones included."""
     lazy = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
-    return any(isinstance(layer, (_BatchNorm, *lazy)) for layer in module.modules())
+    return any(isinstance(layer, (AnyBatchNorm, *lazy)) for layer in module.modules())

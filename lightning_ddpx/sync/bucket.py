@@ -7,7 +7,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from lightning_ddpx.comm.transport import FlatBuffer, LentBuffer, Transport
+from lightning_ddpx._torch import copy_each, count_aliases, count_holders, zero_each
+from lightning_ddpx.comm.transports.base import FlatBuffer, LentBuffer, Transport
 
 # Copying a large gradient and freeing it at once costs a pass over memory, and leaves holes in glibc's heap that the
 # next gradient does not fit, so every step would fault in fresh pages. A GPU's allocator has no such trouble.
@@ -28,14 +29,17 @@ class Bucket:
     def __init__(self, indices: Sequence[int], parameters: Sequence[Tensor], transport: Transport) -> None:
         self.indices = list(indices)
         self.parameters = list(parameters)
-        self.transport = transport
         self.awaited = 0  # gradients still to arrive before it can leave
         self.absent: list[int] = []  # the indices that had no dense gradient when it was last packed
         self._spans: tuple[tuple[int, int, int | None], ...] | None = None
         self._owners_known = 0
         self.views: list[Tensor] = []
         first = parameters[0]
-        self._allocate(sum(parameter.numel() for parameter in parameters), first.dtype, first.device)
+        self._allocate(transport, sum(parameter.numel() for parameter in parameters), first.dtype, first.device)
+
+    def start_counting(self) -> None:
+        """If all its parameters are frozen, the count never reaches zero, and the bucket waits for the sync."""
+        self.awaited = sum(parameter.requires_grad for parameter in self.parameters) or -1
 
     def adopt(self, slot: int) -> None:
         """Move one gradient in now, which frees it while it is still in the cache."""
@@ -55,9 +59,9 @@ class Bucket:
         dense = {slot: found for slot in slots if (found := gradients[slot]) is not None and not found.is_sparse}
         empty = [slot for slot in slots if slot not in dense]
         if empty:
-            torch._foreach_zero_([self.views[slot] for slot in empty])
+            zero_each([self.views[slot] for slot in empty])
         if dense:
-            torch._foreach_copy_([self.views[slot] for slot in dense], list(dense.values()))
+            copy_each([self.views[slot] for slot in dense], list(dense.values()))
         for slot in dense:
             self.parameters[slot].grad = self.views[slot]
         self.absent = [self.indices[slot] for slot in empty]
@@ -67,7 +71,9 @@ class Bucket:
         if owners is not None and len(owners) != self._owners_known:  # owners are only ever added
             spans, start = [], 0
             for owner, run in groupby(self.parameters, lambda parameter: owners.get(id(parameter))):
-                spans.append((start, start := start + sum(parameter.numel() for parameter in run), owner))
+                stop = start + sum(parameter.numel() for parameter in run)
+                spans.append((start, stop, owner))
+                start = stop
             self._spans, self._owners_known = tuple(spans), len(owners)
         self.buffer.owners = None if owners is None else self._spans
 
@@ -88,8 +94,8 @@ class Bucket:
             if parameter.grad is view:
                 parameter.grad = view.clone()
 
-    def _allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
-        self.buffer: FlatBuffer = self.transport.buffer(numel, dtype, device)
+    def _allocate(self, transport: Transport, numel: int, dtype: torch.dtype, device: torch.device) -> None:
+        self.buffer: FlatBuffer = transport.buffer(numel, dtype, device)
         self._cut_views()
 
     def _cut_views(self) -> None:
@@ -97,11 +103,12 @@ class Bucket:
         for parameter in self.parameters:
             self.views.append(self.buffer.tensor.as_strided(parameter.shape, _strides(parameter), offset))
             offset += parameter.numel()
-        self._own_references, self._own_aliases = self._references([0]), _aliases(self.buffer.tensor)
+        self._own_references, self._own_aliases = self._references([0]), count_aliases(self.buffer.tensor)
 
     def _reclaim(self, slots: Sequence[int]) -> bool:
         """Move to new memory if writing to these slots could change a tensor that someone else holds."""
-        if self._references(slots) <= self._own_references and _aliases(self.buffer.tensor) <= self._own_aliases:
+        is_held = self._references(slots) > self._own_references
+        if not is_held and count_aliases(self.buffer.tensor) <= self._own_aliases:
             return False
         self.buffer.renew()
         self._cut_views()
@@ -109,7 +116,7 @@ class Bucket:
 
     def _references(self, slots: Sequence[int]) -> int:
         views = list(map(self.views.__getitem__, slots))
-        return max(map(sys.getrefcount, views)) + max(map(Tensor._use_count, views))  # type: ignore[attr-defined]
+        return max(map(sys.getrefcount, views)) + max(map(count_holders, views))
 
 
 class LoneBucket(Bucket):
@@ -123,7 +130,7 @@ class LoneBucket(Bucket):
             gradient, self.absent = torch.zeros_like(parameter), self.indices
         else:
             # Autograd may give two parameters views of one tensor, which must not be averaged twice.
-            is_own = _aliases(gradient) <= _aliases(gradient.new_empty(1)) and not gradient.requires_grad
+            is_own = count_aliases(gradient) <= count_aliases(gradient.new_empty(1)) and not gradient.requires_grad
             if not is_own or gradient.is_conj() or gradient.stride() != self._strides:
                 gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
             self.absent = []
@@ -137,15 +144,10 @@ class LoneBucket(Bucket):
         self.views = []
         self.buffer.renew()
 
-    def _allocate(self, numel: int, dtype: torch.dtype, device: torch.device) -> None:
+    def _allocate(self, transport: Transport, numel: int, dtype: torch.dtype, device: torch.device) -> None:
         self.buffer, self._strides = LentBuffer(numel, dtype, device), _strides(self.parameters[0])
 
 
 def _strides(parameter: Tensor) -> tuple[int, ...]:
     """Autograd and fused optimizers expect a gradient to be laid out like its parameter."""
     return torch.empty_like(parameter, device="meta").stride()
-
-
-def _aliases(tensor: Tensor) -> int:
-    """Counts the tensors on this one's storage, such as the result of `grad.detach()` or `grad.flatten()`."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

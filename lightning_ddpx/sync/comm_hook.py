@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lightning_ddpx.comm.transport import Wait
+from lightning_ddpx.comm.transports.base import Wait
 from lightning_ddpx.sync.bucket import Bucket
 
 

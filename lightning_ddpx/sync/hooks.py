@@ -1,4 +1,4 @@
-"""Tells the synchronizer what autograd does: which gradients arrive, and when a backward pass ends."""
+"""Tells the reducer what autograd does: which gradients arrive, and when a backward pass ends."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+
+from lightning_ddpx._torch import after_backward, current_backward, current_node
 
 
 class BackwardHooks:
@@ -30,9 +32,9 @@ class BackwardHooks:
 
     def started(self, *_: Any) -> None:
         """Called from inside a backward pass: have it end with `on_end`."""
-        if (number := torch._C._current_graph_task_id()) not in self._passes:
+        if (number := current_backward()) not in self._passes:
             self._passes.add(number)
-            torch.autograd.Variable._execution_engine.queue_callback(self._ended)
+            after_backward(self._ended)
 
     def forget_failed_passes(self) -> None:
         self._passes.clear()
@@ -58,13 +60,13 @@ class BackwardHooks:
         return (gradient * self._weight if self._weight and gradient is not None else None,)
 
     def _accumulated(self, index: int, *_: Any) -> None:
-        if torch._C._current_graph_task_id() not in self._passes:
+        if current_backward() not in self._passes:
             self.started()
         if self._weight:
             self._on_gradient(index)
 
     def _ended(self) -> None:
-        if (outer := torch._C._current_autograd_node()) is not None:
+        if (outer := current_node()) is not None:
             # Only a pass inside another has ended, as under reentrant checkpointing. Wait for the one around it.
             def resume(*_: Any) -> None:
                 handle.remove()
@@ -77,7 +79,7 @@ class BackwardHooks:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_backward() != -1
 
 
 def _accumulator(parameter: Tensor) -> Any:

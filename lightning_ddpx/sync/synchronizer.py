@@ -1,16 +1,15 @@
 """Averages gradients over the ranks, in flat buckets."""
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.comm.team import Team
-from lightning_ddpx.sync.engine import Engine
+from lightning_ddpx.sync.comparing import check_same_tensors
 from lightning_ddpx.sync.plan import bucket_bytes
-from lightning_ddpx.sync.replicas import check_same_tensors
+from lightning_ddpx.sync.reducer import Reducer
 
 
 class GradSyncStrategy(str, enum.Enum):
@@ -32,14 +31,14 @@ class GradientSynchronizer:
     is known, which by hand is from the first `sync_all` on.
     """
 
+    _reducer: Reducer | None = None  # until the first sync
+
     def __init__(self, strategy: GradSyncStrategy | str = GradSyncStrategy.SYNCHRONOUS, bucket_size_mb: float = 25):
         self.strategy = GradSyncStrategy(strategy)
         self.bucket_size_mb = bucket_size_mb
         self._capacity = bucket_bytes(bucket_size_mb)
         self._parameters: list[Tensor] | None = None
         self._positions: dict[int, int] = {}
-        self._group: dist.ProcessGroup | None = None
-        self._engine: Engine | None = None
 
     def prepare(self, parameters: Iterable[Tensor]) -> None:
         """Name the parameters, in the same order on every rank. Frozen ones may be unfrozen later."""
@@ -51,8 +50,8 @@ class GradientSynchronizer:
         """Say that this parameter's gradient has arrived. Should it grow after all, nothing is lost."""
         if (index := self._positions.get(id(parameter))) is None:
             raise ValueError(f"This parameter of shape {tuple(parameter.shape)} was not passed to prepare().")
-        if self._engine is not None:
-            self._engine.arrive(index)
+        if self._reducer is not None:
+            self._reducer.arrive(index)
 
     def sync_all(self, process_group: dist.ProcessGroup | None = None) -> None:
         """Finish averaging every gradient, whether or not it was added. Every rank must call it."""
@@ -60,31 +59,23 @@ class GradientSynchronizer:
             raise RuntimeError("Call prepare(parameters) before sync_all().")
         if self.strategy is GradSyncStrategy.NO_SYNC:
             return
-        if self._engine is None or process_group is not self._group:
+        team = find_team(process_group)
+        if self._reducer is None or self._reducer.team is not team:
             self._disconnect()
-            if (team := find_team(process_group)) is None:
+            if team.size == 1:
                 return
-            self._connect(team, process_group, [f"parameter {index}" for index in range(len(self._parameters))])
-        assert self._engine is not None
-        self._engine.finish()
+            named = {f"parameter {index}": parameter for index, parameter in enumerate(self._parameters)}
+            check_same_tensors(team, named, "parameters", with_layout=True)
+            overlapped = self.strategy is GradSyncStrategy.OVERLAPPED
+            self._reducer = Reducer(team, self._parameters, self._capacity, overlapped, team.backend)
+        self._reducer.finish()
 
     def clear(self) -> None:
         """Forget which gradients were added. Each keeps its value, or its mean if its bucket had already left."""
-        if self._engine is not None:
-            self._engine.abandon()
-
-    def _connect(
-        self, team: Team, group: dist.ProcessGroup | None, names: Sequence[str], sparse: Iterable[Tensor] = ()
-    ) -> Engine:
-        assert self._parameters is not None
-        check_same_tensors(team, "comparing models", dict(zip(names, self._parameters, strict=True)), parameters=True)
-        skipped = set(map(id, sparse))
-        dense = [index for index, one in enumerate(self._parameters) if one.requires_grad and id(one) not in skipped]
-        overlapped = self.strategy is GradSyncStrategy.OVERLAPPED
-        self._group, self._engine = group, Engine(team, self._parameters, dense[::-1], self._capacity, overlapped)
-        return self._engine
+        if self._reducer is not None:
+            self._reducer.abandon()
 
     def _disconnect(self) -> None:
-        if self._engine is not None:
-            self._engine.close()
-        self._engine = None
+        if self._reducer is not None:
+            self._reducer.close()
+        self._reducer = None

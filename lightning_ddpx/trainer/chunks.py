@@ -2,7 +2,7 @@
 
 import contextlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from lightning_ddpx.comm.calls import Call, Filler, StandIn, do_nothing
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.comm.team import Team
+from lightning_ddpx.run.lockstep import Lockstep
 from lightning_ddpx.sync.batchnorm import keeping_statistics
 from lightning_ddpx.sync.heap import return_freed_memory
 
 Views = tuple[Tensor, Tensor]
-_CALL = "counting micro-batches"
+# A filler encodes all its chunks, so the others must make as many calls.
+_COUNT: Call[int] = Call("counting micro-batches", filler=Filler.COUNTS, idle=StandIn(do_nothing))
 
 
 def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: Sequence[Any], check: bool) -> Views:
@@ -35,7 +37,10 @@ def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: 
         def forward(_: Tensor) -> Views:
             if on_device.is_cpu:  # each chunk's graph nodes lie between its freed activations, so the heap would grow
                 return_freed_memory()
-            with _as_filler(team, is_padding), keeping_statistics(module) if is_padding else contextlib.nullcontext():
+            with contextlib.ExitStack() as undo:
+                if is_padding:
+                    undo.enter_context(Lockstep.padding(team))
+                    undo.enter_context(keeping_statistics(module))
                 views = encode(chunk)
             if check:
                 results.append(torch.cat([view.detach().flatten() for view in views]))
@@ -47,13 +52,15 @@ def encode_in_chunks(module: nn.Module, encode: Callable[[Any], Views], chunks: 
         with set_checkpoint_early_stop(not check):
             return checkpoint(forward, on_device, use_reentrant=False, context_fn=partial(_contexts, module))
 
-    calls = team and team.joint_calls
+    calls_before = team.control.joint_calls
     parts = [run(chunks[0])]
     count = len(chunks)
-    if team is not None and team.joint_calls != calls:  # the encoder communicates, so all must call it as often
-        count = max(filter(None, team.exchange(_CALL, count)))
+    if team.control.joint_calls != calls_before:  # the encoder communicates, so all must call it as often
+        count = max(team.exchange(_COUNT, count).values())
     parts += [run(chunk) for chunk in chunks[1:]]
-    parts += [(a[:0], b[:0]) for a, b in (run(chunks[-1], True) for _ in range(count - len(chunks)))]
+    for _ in range(count - len(chunks)):
+        a, b = run(chunks[-1], is_padding=True)
+        parts.append((a[:0], b[:0]))
     return torch.cat([a for a, _ in parts]), torch.cat([b for _, b in parts])
 
 
@@ -90,18 +97,3 @@ def _check_same(first: Tensor, again: Tensor) -> None:
             "so the gradient would be wrong. Only the global generators of torch, NumPy and Python are replayed. Move "
             "other randomness, and anything that changes state or the batch, out of encode."
         )
-
-
-@contextlib.contextmanager
-def _as_filler(team: Team | None, condition: bool) -> Iterator[None]:
-    if team is None or not condition:
-        yield
-        return
-    before, team.is_filler = team.is_filler, True
-    try:
-        yield
-    finally:
-        team.is_filler = before
-
-
-Team.stand_ins[_CALL] = lambda team, counts: None

@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from lightning_ddpx.comm.agree import first_difference
+from lightning_ddpx.comm.calls import Answers, Call, Filler, StandIn
 from lightning_ddpx.comm.gather import all_gather_with_grad, all_reduce_with_grad, local_rows
 from lightning_ddpx.comm.groups import find_team, working_alone
 from lightning_ddpx.comm.team import Team
-from lightning_ddpx.trainer.internals import is_running_alone
+from lightning_ddpx.trainer.private.compat import is_running_alone
 
 T = TypeVar("T")
-_CALL = "a collective on a list, tuple or dict"
 
 
 class GatherMixin:
@@ -38,11 +39,13 @@ class GatherMixin:
 
 @torch.compiler.disable
 def _apply(owner: object, collective: Callable[..., Tensor], data: Any, group: dist.ProcessGroup | None) -> Any:
-    if (group is None and is_running_alone(owner)) or (team := find_team(group)) is None:
-        return data
-    if isinstance(data, Mapping | list | tuple):
-        _check_outlines(team, team.exchange(_CALL, _outline(data)))
-    return _map(partial(collective, group=group), data)
+    with working_alone(is_running_alone(owner)):
+        team = find_team(group)
+        if team.size == 1:
+            return data
+        if isinstance(data, Mapping | list | tuple):
+            _check_outlines(team, team.exchange(_OUTLINES, _outline(data)))
+        return _map(partial(collective, group=group), data)
 
 
 def _map(function: Callable[[Tensor], Tensor], data: Any) -> Any:
@@ -63,11 +66,14 @@ def _outline(data: Any) -> Any:
     return [_outline(item) for item in data] if isinstance(data, list | tuple) else type(data).__name__.lower()
 
 
-def _check_outlines(team: Team, outlines: list[Any]) -> None:
-    (first, expected), *rest = [(rank, outline) for rank, outline in enumerate(outlines) if outline is not None]
-    for rank, outline in rest:
-        if outline != expected:
-            raise ValueError(f"Rank {first} passed {expected} to a collective but rank {rank} passed {outline}.")
+def _check_outlines(team: Team, outlines: Answers[Any]) -> None:
+    if difference := first_difference(outlines.with_fillers):
+        raise ValueError(
+            f"Rank {difference.first_rank} passed {difference.first} to a collective but rank {difference.rank} passed "
+            f"{difference.other}."
+        )
 
 
-Team.stand_ins[_CALL] = _check_outlines
+_OUTLINES: Call[Any] = Call(
+    "a collective on a list, tuple or dict", filler=Filler.LEFT_OUT, idle=StandIn(_check_outlines)
+)

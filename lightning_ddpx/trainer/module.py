@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lightning_ddpx._torchmetrics import set_update_count
 from lightning_ddpx.comm.groups import working_alone
 from lightning_ddpx.contrastive import ClipLoss, RetrievalMetrics
 from lightning_ddpx.data.rows import count_rows, slice_rows
 from lightning_ddpx.sync.batchnorm import has_batch_norm
 from lightning_ddpx.trainer.chunks import encode_in_chunks
-from lightning_ddpx.trainer.internals import is_running_alone
 from lightning_ddpx.trainer.mixin import GatherMixin
+from lightning_ddpx.trainer.private.compat import is_running_alone
 
 
 class ContrastiveModule(GatherMixin, LightningModule):
@@ -136,7 +137,7 @@ class ContrastiveModule(GatherMixin, LightningModule):
         if loader not in self._retrieval:
             self._retrieval[loader] = RetrievalMetrics(sync_on_compute=not is_running_alone(self)).to(self.device)
             # A rank may get no batch at all, and torchmetrics would warn of a compute without an update.
-            self._retrieval[loader]._update_count = 1
+            set_update_count(self._retrieval[loader], 1)
         return self._retrieval[loader]
 
     def _log_retrieval(self, stage: str, batches: Any) -> None:

@@ -16,10 +16,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler, IterableDataset
 
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.objects import dumps
 from lightning_ddpx.data.sharding import ShardSampler
-from lightning_ddpx.trainer.internals import flattened_predict_loaders
+from lightning_ddpx.trainer.private.loaders import predict_loaders, seen_indices
+
+_GATHER: Call[tuple[list[bytes], list]] = Call("gathering predictions", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 def predict_in_order(trainer: Trainer, model: LightningModule | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -55,15 +58,13 @@ class _Collector(Callback):
         self._batches.append(dumps((dataloader_idx, index, outputs)))
 
     def on_predict_epoch_end(self, trainer: Trainer, module: LightningModule) -> None:
-        loaders = flattened_predict_loaders(trainer)
+        loaders = predict_loaders(trainer)
         mine = self._batches, [_batch_indices(loader) for loader in loaders]
-        everyones = [mine] if (team := find_team()) is None else team.exchange("gathering predictions", mine)
         found: dict[int, list[tuple]] = defaultdict(list)
-        for rank, (batches, indices) in enumerate(everyones):
+        for rank, (batches, indices) in find_team().exchange(_GATHER, mine).facts.items():
             for loader, index, outputs in map(pickle.loads, batches):
-                found[loader].append(
-                    (index, rank, outputs, None if indices[loader] is None else indices[loader][index])
-                )
+                keys = None if indices[loader] is None else indices[loader][index]
+                found[loader].append((index, rank, outputs, keys))
         self.results = [_in_order(sorted(found[loader], key=lambda part: part[:2])) for loader in range(len(loaders))]
         if os.getpid() != self._caller and trainer.local_rank == 0:
             self._path.write_bytes(dumps(self.results))
@@ -75,9 +76,9 @@ def _batch_indices(loader: Any) -> list[Any] | None:
     samplers = getattr(loader, "sampler", None), getattr(batches, "sampler", None)
     if isinstance(getattr(loader, "dataset", None), IterableDataset):
         return None
-    if find_team() is not None and not any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+    if find_team().size > 1 and not any(isinstance(sampler, DistributedSampler) for sampler in samplers):
         return None
-    seen = getattr(batches, "seen_batch_indices", None)
+    seen: list[Any] | None = seen_indices(batches)
     if batches is None and isinstance(samplers[0], ShardSampler):
         seen = [item.tolist() if hasattr(item, "tolist") else item for item in samplers[0]]
         if not all(isinstance(item, list | tuple) for item in seen):

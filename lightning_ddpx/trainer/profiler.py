@@ -1,5 +1,6 @@
 """A callback that shows where the time of a training step goes."""
 
+import contextlib
 import time
 from collections import Counter
 from functools import partial
@@ -9,12 +10,14 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.comm.meter import Meter
-from lightning_ddpx.trainer import internals
-from lightning_ddpx.trainer.patches import Patches
+from lightning_ddpx.comm.team import Solo, Team
+from lightning_ddpx.trainer.private.training import watching_fetches
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
+_SUMMARY: Call[dict[str, float]] = Call("StepProfiler's summary", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_ALONE = Solo()
 _KEYS = ("data_ms", "compute_ms", "sync_ms", "wait_ms", "sent_bytes")
 _NOTABLE = 0.2  # of a step
 
@@ -34,17 +37,18 @@ class StepProfiler(Callback):
         self._start = (0.0, 0.0, 0.0, 0)
         self._loading = 0.0
         self._paused = False
-        self._patches: Patches | None = None
+        self._undo = contextlib.ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.world_size > 1 and not isinstance(trainer.strategy, DDPXStrategy):
             raise ValueError(f"StepProfiler cannot see what {type(trainer.strategy).__name__} sends. It needs ddpx.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._totals, self._steps, self._patches = Counter(), 0, Patches()
-        internals.around_fetches(self._patches, trainer, partial(self._fetching, trainer))
+        self._totals, self._steps = Counter(), 0
+        before, after = partial(self._add_loading, trainer, -1), partial(self._add_loading, trainer, 1)
+        self._undo.enter_context(watching_fetches(trainer, before, after))
         if pl_module.device.type == "cuda":
-            _meter(trainer).settle = lambda: torch.cuda.current_stream().synchronize()
+            self._undo.enter_context(_team(trainer).meter.settling(lambda: torch.cuda.current_stream().synchronize()))
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start, self._loading, self._paused = _read(trainer), 0.0, False
@@ -71,36 +75,29 @@ class StepProfiler(Callback):
         self._start = _read(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._stop(trainer)
+        self._undo.close()
         mine = {key: self._totals[key] / max(self._steps, 1) for key in _KEYS}
-        team = find_team() if trainer.world_size > 1 else None
-        self.means = [mine] if team is None else team.exchange("StepProfiler's summary", mine)
+        self.means = _team(trainer).exchange(_SUMMARY, mine).values()
         if self._steps:
             self.verdict = _judge(self.means)
             rank_zero_info(f"{_table(self.means)}\n{self.verdict}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._stop(trainer)
+        self._undo.close()
 
-    def _fetching(self, trainer: Trainer, has_ended: bool) -> None:
-        self._loading += _read(trainer)[0] * (1 if has_ended else -1)
-
-    def _stop(self, trainer: Trainer) -> None:
-        if self._patches is not None:
-            self._patches.close()
-            _meter(trainer).settle = self._patches = None
+    def _add_loading(self, trainer: Trainer, sign: int) -> None:
+        self._loading += sign * _read(trainer)[0]
 
 
-def _meter(trainer: Trainer) -> Meter:
-    team = find_team() if trainer.world_size > 1 else None
-    return Meter() if team is None else team.meter
+def _team(trainer: Trainer) -> Team:
+    return find_team() if trainer.world_size > 1 else _ALONE
 
 
 def _read(trainer: Trainer) -> tuple[float, float, float, int]:
     """Running totals: the seconds of this rank's own work, of syncing and of waiting, and the bytes sent."""
     if trainer.strategy.root_device.type == "cuda":
         torch.cuda.synchronize()
-    meter = _meter(trainer)
+    meter = _team(trainer).meter
     own = time.perf_counter() - meter.syncing_seconds - meter.waiting_seconds
     return own, meter.syncing_seconds, meter.waiting_seconds, meter.sent_bytes
 

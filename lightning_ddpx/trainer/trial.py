@@ -26,6 +26,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
+from lightning_ddpx._torch import AnyDropout
 from lightning_ddpx.comm.groups import disconnect
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
@@ -77,7 +78,7 @@ def _without_dropout(module: nn.Module) -> None:
     for name in ("dropout", "dropout1d", "dropout2d", "dropout3d"):  # this process exists only for the trial
         setattr(nn.functional, name, lambda input, *_, **__: input)
     for layer in module.modules():
-        if isinstance(layer, nn.modules.dropout._DropoutNd):
+        if isinstance(layer, AnyDropout):
             layer.p = 0.0
         elif isinstance(layer, nn.MultiheadAttention | nn.RNNBase):
             layer.dropout = 0.0

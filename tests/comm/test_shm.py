@@ -10,8 +10,8 @@ import torch
 
 from lightning_ddpx import all_gather_with_grad
 from lightning_ddpx.comm.groups import connect, disconnect
-from lightning_ddpx.comm.mesh import Door, knock
-from lightning_ddpx.comm.transport import LentBuffer
+from lightning_ddpx.comm.transports.base import LentBuffer
+from lightning_ddpx.comm.transports.mesh import Door, knock
 from tests.oracles import randn
 from tests.ranks import Ranks, rank
 
@@ -59,7 +59,13 @@ def connect_with_a_refusal(target, backend):
 
 
 @pytest.mark.parametrize(
-    "target", ["os.memfd_create", "lightning_ddpx.comm.shm.Door", "lightning_ddpx.comm.shm.knock", "socket.send_fds"]
+    "target",
+    [
+        "os.memfd_create",
+        "lightning_ddpx.comm.transports.shm.Door",
+        "lightning_ddpx.comm.transports.shm.knock",
+        "socket.send_fds",
+    ],
 )
 def test_if_one_rank_cannot_attach_all_fall_back_together(ranks, target):
     for name, why, rows in ranks(3).run(connect_with_a_refusal, target, "auto"):

@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 from lightning_ddpx import DistributedDataParallel, GradientSynchronizer, GradSyncStrategy
+from lightning_ddpx.sync.wrapper import replica_of
 from tests.oracles import assert_same, gradients, randn
 from tests.ranks import rank
 
@@ -42,7 +43,9 @@ def watch_the_last_layer(backend, mode):
     want = mean_gradients(network(), [0, 1])["4.bias"]
     with wrapped(model, backend=backend, grad_sync=mode) as wrapper:
         loss_of(wrapper, rank()).backward()
-        bucket = next(one for one in wrapper._engine.buckets if any(p is model[4].bias for p in one.parameters))
+        bucket = next(
+            one for one in replica_of(wrapper).reducer.buckets if any(p is model[4].bias for p in one.parameters)
+        )
         view = bucket.views[[p is model[4].bias for p in bucket.parameters].index(True)].numpy().ctypes.data
         model.zero_grad()
         bucket.buffer.tensor.zero_()

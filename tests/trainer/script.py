@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
 from lightning_ddpx import DDPXStrategy, DistEmbedding, predict_in_order
-from lightning_ddpx.comm import monitor
+from lightning_ddpx.comm.watchdog import monitor
 from tests.trainer.jobs import Regression, trainer
 
 torch.set_default_dtype(torch.float64)

@@ -114,7 +114,7 @@ class OutOfOrder(Regression):
     read_at_once = 2
 
     def on_train_start(self):
-        self.trainer.strategy._steps.log.inline = self.inline  # if not, values travel as they do on a GPU
+        self.trainer.strategy._scope.log.values_travel_inline = self.inline  # if not, values travel as they do on a GPU
 
     def log_both(self, prefix, **options):
         values = [("apples", 1.0 + 2 * rank()), ("pears", 10.0 + 20 * rank())]

@@ -1,0 +1,120 @@
+"""Every use of a private name of torch. tests/test_private_names.py pins each."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import distributed_c10d
+from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+from torch.optim import Optimizer
+from torch.utils import _pytree
+from torch.utils.data import DataLoader
+
+T = TypeVar("T", bound=Tensor)
+
+# Containers
+
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+# Tensors
+
+copy_each = torch._foreach_copy_
+zero_each = torch._foreach_zero_
+count_holders = Tensor._use_count  # type: ignore[attr-defined]
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+
+
+def count_aliases(tensor: Tensor) -> int:
+    """Counts the tensors on this one's storage, such as the result of `grad.detach()` or `grad.flatten()`."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def count_writes(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values()
+
+
+def as_subclass(kind: type[T], tensor: Tensor, requires_grad: bool) -> T:
+    return Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+# Autograd
+
+current_backward = torch._C._current_graph_task_id  # a number for each pass, and -1 outside of one
+current_node = torch._C._current_autograd_node
+is_profiling = torch.autograd._profiler_enabled
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Called from inside a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def node_class(function: type[torch.autograd.Function]) -> type:
+    return function._backward_cls  # type: ignore[attr-defined]
+
+
+# Modules, optimizers and loaders
+
+AnyBatchNorm = _BatchNorm
+AnyNormWithStatistics = _NormBase
+AnyDropout = _DropoutNd
+IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"  # a module's attribute, which lists names
+UNSCALE_METHOD = "_unscale_grads_"  # of a GradScaler. It returns each device's flag for an overflow
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, Any]:
+    """The module's own table, which follows later changes. So do the next two."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> Mapping[str, Any]:
+    return module._modules
+
+
+def is_in_torchs_ddp(parameter: Tensor) -> bool:
+    """Whether the forward of a wrapper of torch's is running, which takes this parameter for a replicated one."""
+    wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    return wrapper is not None and any(one is parameter for one in wrapper._module_parameters)
+
+
+def has_step_post_hooks(optimizer: Optimizer) -> bool:
+    return bool(optimizer._optimizer_step_post_hooks)
+
+
+def forget_workers(loader: DataLoader) -> None:
+    loader._iterator = None
+
+
+# Process groups
+
+store_of = distributed_c10d._get_process_group_store
+group_named = distributed_c10d._resolve_process_group
+
+
+def timeout_of(group: dist.ProcessGroup) -> float | None:
+    """The seconds that the user gave torch, which only its gloo and NCCL backends tell."""
+    for device in group._device_types:
+        backend: Any = group._get_backend(device)
+        if type(backend).__name__ in ("ProcessGroupGloo", "ProcessGroupNCCL"):  # a CPU build lacks the second class
+            return backend.options._timeout.total_seconds()
+    return None
+
+
+def count_collectives(group: dist.ProcessGroup) -> int:
+    """How many of torch.distributed's collectives this rank has entered on `group`."""
+    try:
+        return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    except RuntimeError:  # a backend that does not count
+        return 0

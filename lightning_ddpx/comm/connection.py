@@ -1,0 +1,142 @@
+"""A team's live links to its other ranks: their rendezvous, the control link, the transports and the monitor."""
+
+import atexit
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from lightning_ddpx import _torch
+from lightning_ddpx.comm.meter import MeteredTransport
+from lightning_ddpx.comm.reports import RankError, call_site, name_ranks
+from lightning_ddpx.comm.transports.base import POLL_SECONDS, Link, Transport
+from lightning_ddpx.comm.transports.c10d import GlooTransport, NcclTransport
+from lightning_ddpx.comm.transports.links import GlooLink, MeshLink
+from lightning_ddpx.comm.transports.shm import SharedMemoryError, ShmTransport
+from lightning_ddpx.comm.watchdog import monitor
+
+if TYPE_CHECKING:
+    from lightning_ddpx.comm.team import Team
+
+log = logging.getLogger("lightning_ddpx")
+
+
+class Connection:
+    """All ranks make it together. After a fault, `previous` tells which of them will never come."""
+
+    def __init__(self, team: "Team", group: dist.ProcessGroup, backend: str, previous: "Connection | None") -> None:
+        self.why_no_shm: str | None = None
+        self._team = team
+        self._transports: dict[str, Transport] = {}
+        self._closers: list[Callable[[], None]] = []
+
+        store, backends = _meet(team, group, backend, None if previous is None else previous.monitor)
+        if previous is not None:
+            previous.close(store_stays=True)
+        self.monitor: monitor.Monitor = monitor.Monitor(store, team)
+        atexit.register(self.close)
+
+        # Two groups, since buckets are in flight while control messages pass.
+        control = self._private_gloo(store, "control")
+        self._closers.append(control.close)
+        self._gloo_link = GlooLink(control)
+        self._best_link: Link = self._gloo_link
+        self._add(self._private_gloo(store, "data"))
+        if "nccl" in dist.get_backend_config(group):
+            self._add(NcclTransport(group))
+        if "gloo" not in backends:
+            self._attach_shm()
+
+    def prepare(self, backend: str) -> None:
+        if backend != "gloo":
+            self._attach_shm()
+        if backend == "shm" and self.why_no_shm:
+            raise RuntimeError(
+                f"backend='shm' needs all ranks on one Linux host, but {self.why_no_shm}. Use 'auto' or 'gloo'."
+            )
+
+    def link(self, backend: str) -> Link:
+        self.monitor.check()
+        return self._gloo_link if backend == "gloo" else self._best_link
+
+    def transport(self, device: torch.device, backend: str) -> Transport:
+        best = "gloo" if backend == "gloo" else "shm" if device.type == "cpu" else "nccl"
+        return self._transports.get(best) or self._transports["gloo"]
+
+    def retire(self) -> None:
+        """Close the links. The monitor still answers, so that the others know that this rank lives."""
+        self.monitor.retire()
+        while self._closers:
+            self._closers.pop()()
+
+    def close(self, store_stays: bool = False) -> None:
+        atexit.unregister(self.close)
+        self.monitor.close(store_stays)
+        self.retire()
+
+    def _add(self, transport: GlooTransport | NcclTransport | ShmTransport) -> None:
+        team = self._team
+        self._transports[transport.name] = MeteredTransport(transport, team.meter, team.rank, team.size)
+        self._closers.append(transport.close)
+
+    def _private_gloo(self, store: dist.Store, name: str) -> GlooTransport:
+        # A group with unfinished work is never freed. Through a client of its own, it keeps no store's server alive.
+        client = dist.PrefixStore(name, store.clone())  # type: ignore[attr-defined]
+        return GlooTransport(client, self._team.rank, self._team.size, self._team.timeout, self.monitor)
+
+    def _attach_shm(self) -> None:
+        if "shm" in self._transports or self.why_no_shm:
+            return
+        try:
+            shm = ShmTransport.attach(self._team.rank, self._team.size, self._gloo_link, self.monitor)
+        except SharedMemoryError as error:
+            self.why_no_shm = str(error)
+        else:
+            self._add(shm)
+            self._best_link = MeshLink(shm.mesh, self._gloo_link)
+
+
+def _meet(
+    team: "Team", group: dist.ProcessGroup, backend: str, previous: monitor.Monitor | None
+) -> tuple[dist.Store, list[str]]:
+    """A fresh part of the group's store, and the backend that each rank asks for."""
+    keys = [f"arrived/{rank}" for rank in range(team.size)]
+    try:
+        store = _torch.store_of(group)
+        attempt = store.add(f"ddpx/teams/{team.rank}", 1)
+        store = dist.PrefixStore(f"ddpx/{attempt}", store)
+        store.set(keys[team.rank], backend)
+        _wait_for_keys(team, store, keys, previous)
+        return store, [value.decode() for value in store.multi_get(keys)]
+    except dist.DistError as error:
+        raise RankError(f"Rank {team.rank} cannot meet the others in {call_site()}: {monitor.STORE_IS_GONE}") from error
+
+
+def _wait_for_keys(team: "Team", store: dist.Store, keys: list[str], previous: monitor.Monitor | None) -> None:
+    """gloo's own rendezvous would not say who is missing."""
+
+    def missing() -> list[int]:
+        return [rank for rank, key in enumerate(keys) if not store.check([key])]
+
+    start = time.monotonic()
+    report_at = min(monitor.REPORT_SECONDS, team.timeout)
+    check_at = monitor.CHECK_SECONDS
+    while not store.check(keys):
+        seconds = time.monotonic() - start
+        time.sleep(min(0.002 + seconds / 10, POLL_SECONDS))
+        monitor.check_world(team)
+        if previous is not None and seconds >= check_at:
+            check_at = 2 * seconds
+            silent = previous.silent_ranks()
+            if gone := [rank for rank in missing() if rank in silent]:
+                raise RankError(f"Rank {team.rank} cannot go on in {call_site()}: {monitor.describe_gone(gone)}")
+        if seconds >= report_at:
+            late = name_ranks(missing())
+            report = f"Rank {team.rank} has waited {seconds:.0f} s for {late} to join it in {call_site()}."
+            if seconds >= team.timeout:
+                raise RankError(report)
+            log.warning(report)
+            report_at = team.timeout

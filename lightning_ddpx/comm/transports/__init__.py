@@ -1,0 +1,1 @@
+"""The data planes, which move tensors once the ranks have agreed on a call."""

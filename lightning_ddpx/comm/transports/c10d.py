@@ -1,0 +1,186 @@
+"""The data planes over torch.distributed: gloo and NCCL."""
+
+import abc
+import ctypes
+import os
+import time
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.distributed_c10d import AllgatherOptions
+
+from lightning_ddpx.comm.transports.base import (
+    POLL_SECONDS,
+    FlatBuffer,
+    Op,
+    Wait,
+    Watcher,
+    as_bytes,
+    as_real,
+    bytes_in_row,
+    has_cores_for,
+)
+
+_POLL = timedelta(seconds=POLL_SECONDS)
+# A rank that sleeps while gloo's threads fight for its core loses a whole scheduler tick, of up to 4 ms.
+_SPIN_SECONDS = 4e-3
+
+
+class _TorchTransport(abc.ABC):
+    """Collectives on a process group, or on a bare backend, which has the same methods."""
+
+    name: str
+    shares_memory = False
+
+    def __init__(self, group: Any) -> None:
+        self.rank, self.size = group.rank(), group.size()
+        self._group = group
+
+    def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        result = rows.new_empty((sum(counts), *rows.shape[1:]))
+        sizes = [count * bytes_in_row(rows) for count in counts]
+        mine = as_bytes(rows)
+        if min(sizes) == max(sizes):
+            self._all_gather(as_bytes(result).split(sizes), mine)
+            return result
+        # Padded, since gloo has no uneven all-gather.
+        padded = mine.new_empty(self.size, max(sizes))
+        self._all_gather(padded.unbind(), torch.cat([mine, mine.new_zeros(max(sizes) - len(mine))]))
+        torch.cat([part[:size] for part, size in zip(padded, sizes, strict=True)], out=as_bytes(result))
+        return result
+
+    def reduce(self, tensor: Tensor, op: Op) -> None:
+        wide = tensor.int() if tensor.dtype == torch.int16 else tensor  # neither backend reduces int16
+        wait = self._start_all_reduce(wide, getattr(dist.ReduceOp, op.upper()))
+        wait()
+        if wide is not tensor:
+            tensor.copy_(wide)
+
+    def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        # An all-to-all takes uneven shares on both backends, and gloo's reduce-scatter costs a whole all-reduce.
+        parts = self.all_to_all(rows, [counts] * self.size)
+        return parts.view(self.size, counts[self.rank], *rows.shape[1:]).sum(0, dtype=rows.dtype)
+
+    def all_to_all(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> Tensor:
+        result, wait = self.start_all_to_all(rows, counts)
+        wait()
+        return result
+
+    def start_all_to_all(self, rows: Tensor, counts: Sequence[Sequence[int]]) -> tuple[Tensor, Wait]:
+        result = rows.new_empty((sum(theirs[self.rank] for theirs in counts), *rows.shape[1:]))
+        row_bytes = bytes_in_row(rows)
+        sent = [count * row_bytes for count in counts[self.rank]]
+        received = [theirs[self.rank] * row_bytes for theirs in counts]
+        options = self._options(dist.AllToAllOptions)
+        work = self._group.alltoall_base(as_bytes(result), as_bytes(rows), received, sent, options)
+        return result, self._wait_for(work)
+
+    def broadcast(self, tensor: Tensor, source: int) -> None:
+        options = self._options(dist.BroadcastOptions)
+        options.rootRank = source
+        wait = self._wait_for(self._group.broadcast([as_bytes(tensor)], options))
+        wait()
+
+    def share_memory(self, nbytes: int) -> list[Tensor]:
+        raise TypeError(f"{self.name} shares no memory between ranks.")
+
+    def buffer(self, numel: int, dtype: torch.dtype, device: torch.device) -> FlatBuffer:
+        return FlatBuffer(numel, dtype, device)
+
+    def start_average(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
+        waits = [self._start_mean(buffer.tensor) for buffer in buffers]
+
+        def wait_for_all() -> None:
+            for wait in waits:
+                wait()
+
+        return wait_for_all
+
+    def close(self) -> None:
+        self._group = None
+
+    def _all_gather(self, parts: Sequence[Tensor], mine: Tensor) -> None:
+        wait = self._wait_for(self._group.allgather([list(parts)], [mine], self._options(AllgatherOptions)))
+        wait()
+
+    def _start_all_reduce(self, tensor: Tensor, op: Any) -> Wait:
+        options = self._options(dist.AllreduceOptions)
+        options.reduceOp = op
+        return self._wait_for(self._group.allreduce([as_real(tensor)], options))
+
+    def _options(self, kind: Any) -> Any:
+        return kind()
+
+    @abc.abstractmethod
+    def _start_mean(self, tensor: Tensor) -> Wait: ...
+
+    @abc.abstractmethod
+    def _wait_for(self, work: Any) -> Wait: ...
+
+
+class NcclTransport(_TorchTransport):
+    """On the user's own group, which it does not keep alive."""
+
+    name = "nccl"
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(weakref.proxy(group))
+
+    def _start_mean(self, tensor: Tensor) -> Wait:
+        return self._start_all_reduce(tensor, dist.ReduceOp.AVG)
+
+    def _wait_for(self, work: Any) -> Wait:
+        return work.wait  # orders the streams; the host goes on
+
+
+class GlooTransport(_TorchTransport):
+    """On a group that no user code can reach. Unlike `new_group`, making it involves no rank outside it."""
+
+    name = "gloo"
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, watcher: Watcher) -> None:
+        super().__init__(dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)))
+        self._watcher = watcher
+        self._unfinished = 0
+        self._may_spin = has_cores_for(size)
+
+    def close(self) -> None:
+        if self._unfinished and self._group is not None:
+            # gloo's destructor waits for its operations, and these may never end.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
+        super().close()
+
+    def _options(self, kind: Any) -> Any:
+        options = kind()
+        options.timeout = timedelta(days=20)  # the watcher ends a long wait, with a message that names the late rank
+        return options
+
+    def _start_mean(self, tensor: Tensor) -> Wait:
+        # Dividing first keeps half precision from overflowing.
+        return self._start_all_reduce(tensor.div_(self.size), dist.ReduceOp.SUM)
+
+    def _wait_for(self, work: Any) -> Wait:
+        self._unfinished += 1
+        return partial(self._poll, work)
+
+    def _poll(self, work: Any) -> None:
+        """Wait in short turns, so that signals are handled and the watcher gets its say."""
+        start = time.perf_counter()
+        while self._may_spin and not work.is_completed() and time.perf_counter() - start < _SPIN_SECONDS:
+            os.sched_yield()
+        while True:
+            has_ended = work.is_completed()
+            try:
+                work.wait(_POLL)
+                break
+            except RuntimeError:
+                if has_ended:
+                    self._watcher.lost(None)
+            self._watcher.waited(time.perf_counter() - start)
+        self._unfinished -= 1

@@ -1,0 +1,228 @@
+"""Watches a rank's waits, and makes a fault anywhere end the job everywhere, with its cause."""
+
+import enum
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, NoReturn
+
+import torch.distributed as dist
+
+from lightning_ddpx.comm.reports import (
+    RankError,
+    Status,
+    describe_stall,
+    find_lone_call,
+    main_frame,
+    name_ranks,
+    torch_collective,
+)
+from lightning_ddpx.comm.transports.base import POLL_SECONDS
+from lightning_ddpx.comm.watchdog.board import Board
+
+if TYPE_CHECKING:
+    from lightning_ddpx.comm.team import Team
+
+log = logging.getLogger("lightning_ddpx")
+
+REPORT_SECONDS = 60.0  # a wait this long is reported, with the late rank's stack
+CHECK_SECONDS = 3.0  # how often a wait is checked for being a deadlock
+ANSWER_SECONDS = 2.0  # a living rank answers within this
+GRACE_SECONDS = 8.0  # what a busy rank gets to notice a fault, or to finish its step after SIGTERM
+
+STORE_IS_GONE = "rank 0, or the launcher that holds the job's store, has exited or was killed."
+
+
+class _Notice(enum.Enum):
+    ROLL_CALL = enum.auto()
+    FAULT = enum.auto()
+    CLOSING = enum.auto()
+
+
+class Monitor:
+    """During a run it also guards the rank: one that does not notice a fault by itself is ended."""
+
+    def __init__(self, store: dist.Store, team: "Team") -> None:
+        self.is_retired = False
+        self._team, self._rank, self._size = team, team.rank, team.size
+        self._fault: str | None = None
+        self._fault_time = 0.0
+        self._has_noticed = False
+        # The current wait in a call of ours.
+        self._last_wait_time = self._waited_seconds = self._next_check = 0.0
+        self._is_reported = False
+        self._suspect: tuple | None = None
+        # The current wait in a call of torch.distributed: its number, and when it began.
+        self._torch_wait = (0, 0.0)
+        self._board = Board(store, team.rank, team.size, self._answer, self._tick)
+
+    def check(self) -> None:
+        if self._fault is not None:
+            self._has_noticed = True
+            raise self._error(self._fault)
+
+    def waited(self, seconds: float) -> None:
+        """Called a few times a second while this rank waits for others."""
+        if seconds < self._waited_seconds or not self._is_waiting():  # a new wait
+            self._next_check, self._is_reported, self._suspect = CHECK_SECONDS, False, None
+        self._waited_seconds, self._last_wait_time = seconds, time.monotonic()
+        self.check()
+        check_world(self._team)
+
+        if seconds >= self._team.timeout:
+            self._fail_in_stall(f"the timeout of {self._team.timeout:g} s has passed.", seconds)
+        if min(seconds, self._seconds_since_sigterm()) > GRACE_SECONDS:
+            self._fail_in_stall("SIGTERM was received.", seconds)
+        if seconds >= REPORT_SECONDS and not self._is_reported:
+            self._is_reported = True
+            self._report(self._team.control.call, seconds)
+        elif seconds >= self._next_check:
+            self._check_deadlock()
+            # Ever more rarely, so that a long healthy wait of many ranks does not load the store.
+            self._next_check = seconds + (POLL_SECONDS if self._suspect else seconds)
+
+    def lost(self, rank: int | None) -> NoReturn:
+        """A connection has closed. gloo does not say whose."""
+        # If the rank left because of a fault, its notice is the better message, and this gives it time to arrive.
+        answers = self._roll_call(skip=[] if rank is None else [rank])
+        self.check()
+        check_world(self._team)
+        if rank is not None:
+            gone = [rank]
+        elif self._board.reachable and answers:
+            gone = [other for other in range(self._size) if other not in answers]
+        else:
+            gone = [0] if self._rank != 0 else []  # the store lives in rank 0, or on its host
+        self.fail(describe_gone(gone), gone)
+
+    def fail(self, fault: str, gone: Iterable[int] = ()) -> NoReturn:
+        self.announce(fault, gone)
+        raise self._error(fault)
+
+    def announce(self, fault: str, gone: Iterable[int] = ()) -> None:
+        """Tell every rank why the job ends, unless they have been told."""
+        self._has_noticed = True
+        if self._fault is None:
+            self._note(fault)
+            self._board.post((_Notice.FAULT, fault), ANSWER_SECONDS, frozenset(gone))
+
+    def outlive_rank_zero(self) -> None:
+        """After a fault, wait while rank 0 winds up: launchers kill every rank as soon as one has exited."""
+        deadline = time.monotonic() + self._team.timeout
+        while self._rank != 0 and time.monotonic() < deadline:
+            status = self._roll_call(skip=range(1, self._size)).get(0)
+            if status is None or status.is_retired:
+                return
+
+    def silent_ranks(self) -> list[int]:
+        """After a fault, those that have exited or were killed."""
+        answers = self._roll_call(seconds=GRACE_SECONDS)
+        if not self._board.reachable:
+            return [0]
+        return [rank for rank in range(self._size) if rank not in answers]
+
+    def retire(self) -> None:
+        """This rank has wound up after a fault."""
+        self._has_noticed = self.is_retired = True
+        self._note("its connections to the other ranks have been closed.")
+
+    def close(self, store_stays: bool) -> None:
+        self._has_noticed = True
+        # The store may go with rank 0's group, and torch is loud about reading a store that has gone.
+        if self._rank == 0 and not store_stays:
+            self._board.post((_Notice.CLOSING, None), 3 * POLL_SECONDS, frozenset([0]))
+        self._board.stop()
+
+    def _error(self, fault: str) -> RankError:
+        return RankError(f"Rank {self._rank} stops in {self._team.control.call}: {fault}")
+
+    def _note(self, fault: str) -> None:
+        if self._fault is None:
+            self._fault_time, self._fault = time.monotonic(), fault
+
+    def _is_waiting(self) -> bool:
+        return time.monotonic() - self._last_wait_time < 2 * ANSWER_SECONDS
+
+    def _seconds_since_sigterm(self) -> float:
+        run = self._team.run
+        return 0.0 if run is None or run.terminated_at is None else time.monotonic() - run.terminated_at
+
+    def _roll_call(self, skip: Iterable[int] = (), seconds: float = ANSWER_SECONDS) -> dict[int, Status]:
+        return self._board.post((_Notice.ROLL_CALL, None), seconds, frozenset(skip))
+
+    def _fail_in_stall(self, reason: str, seconds: float) -> NoReturn:
+        stall = describe_stall(self._rank, self._team.control.call, seconds, self._size, self._roll_call())
+        self.fail(f"{reason} {stall}")
+
+    def _report(self, call: str, seconds: float) -> None:
+        answers = self._roll_call()
+        if any(rank < self._rank and status.is_waiting for rank, status in answers.items()):
+            return  # one report is enough
+        stall = describe_stall(self._rank, call, seconds, self._size, answers)
+        log.warning(f"{stall}\nThe job goes on, and ends if this wait reaches the timeout of {self._team.timeout:g} s.")
+
+    def _check_deadlock(self) -> None:
+        """A rank that is seen twice in a call which needs this one is stuck there."""
+        answers = self._roll_call()
+        before, self._suspect = self._suspect, None
+        if (lone := find_lone_call(self._rank, answers)) is None:
+            return
+        rank, call = lone
+        self._suspect = rank, answers[rank].progress
+        if self._suspect == before:
+            self.fail(
+                f"rank {rank} has entered {call}, but rank {self._rank} has not. "
+                f"Python stack of rank {rank}:\n{answers[rank].stack}"
+            )
+
+    # These run in the board's thread.
+
+    def _answer(self, notice: tuple[_Notice, str]) -> Status | None:
+        kind, text = notice
+        if kind is _Notice.FAULT:
+            self._note(text)
+        elif kind is _Notice.CLOSING and self._rank != 0:
+            self._board.disconnect()
+        elif kind is _Notice.ROLL_CALL:
+            frame = main_frame()
+            stack = "".join(traceback.format_stack(frame, limit=20))
+            return Status(self._team.progress(), self._is_waiting(), self.is_retired, torch_collective(frame), stack)
+        return None
+
+    def _tick(self) -> None:
+        if self._has_noticed or self._team.run is None or self._team.world is not self._team:
+            return
+        if not self._board.reachable:
+            self._note(STORE_IS_GONE)
+        if self._fault is not None and time.monotonic() - self._fault_time > GRACE_SECONDS:
+            self._end_process()
+        self._watch_torch_call()
+
+    def _end_process(self) -> NoReturn:
+        stack = "".join(traceback.format_stack(main_frame(), limit=8))
+        print(f"RankError: Rank {self._rank} is ended: {self._fault}\nIt was at:\n{stack}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    def _watch_torch_call(self) -> None:
+        call = torch_collective(main_frame())
+        number = self._team.progress().torch_calls
+        watched_number, start = self._torch_wait
+        if call is None or number != watched_number:
+            self._torch_wait = number, time.monotonic()
+        elif (seconds := time.monotonic() - start) >= REPORT_SECONDS:
+            self._torch_wait = number, float("inf")  # it is reported once
+            self._board.in_background(lambda: self._report(call, seconds))
+
+
+def check_world(team: "Team") -> None:
+    """A run's faults are announced to all ranks, so a wait in a subgroup must look there too."""
+    monitor = team.world.monitor
+    if team.world is not team and monitor is not None and not monitor.is_retired:
+        monitor.check()
+
+
+def describe_gone(ranks: Iterable[int]) -> str:
+    return f"{name_ranks(ranks) or 'a rank'} has exited, was killed or cannot be reached."

@@ -1,0 +1,247 @@
+"""Owns the state of a step: this rank's role in it, and whose loss counts. A step reads top to bottom here."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import LBFGS, Optimizer
+
+from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle
+from lightning_ddpx.comm.collectives import all_reduce, copy_from
+from lightning_ddpx.comm.step import StepState
+from lightning_ddpx.comm.tape import Mark, Tape, marks_behind
+from lightning_ddpx.comm.team import Solo, Team
+from lightning_ddpx.run.feed import EvaluationFeed, TrainingFeed, Turn
+from lightning_ddpx.run.logs import SyncedLog
+from lightning_ddpx.run.metrics import Metrics
+from lightning_ddpx.run.signals import Sigterm
+from lightning_ddpx.sync.batchnorm import keeping_statistics, synchronized_statistics
+from lightning_ddpx.sync.replica import Replica
+
+logger = logging.getLogger("lightning_ddpx")
+
+Closure = Callable[[], Any]
+
+
+class _Outcome(NamedTuple):
+    """What a rank says when the user's step has returned."""
+
+    logs: Any
+    has_loss: bool = False
+    calls: int = 0  # how many it made in the step, which tells how far it got
+
+
+_START: Call[bool] = Call("starting a training step", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_TRAINED = Call("the end of training_step", filler=Filler.LEFT_OUT, idle=Idle.MUST_CALL, facts=_Outcome)
+_EVALUATED = Call("the end of an evaluation step", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_Outcome)
+_NEEDED: Call[set[Mark]] = Call("a step with no loss on some ranks", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_BACKWARD_OVER: Call[None] = Call("the end of backward", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+
+
+class Lockstep:
+    """The only writer of what `team.step` returns."""
+
+    def __init__(self, team: Team, device: torch.device, log: SyncedLog, metrics: Metrics, sigterm: Sigterm) -> None:
+        self.replica = Replica(nn.Module(), Solo())  # until there is a model to train
+        self.gave_loss = True  # whether this rank's last training step returned one
+        self._team, self._device = team, device
+        self._log, self._metrics, self._sigterm = log, metrics, sigterm
+        self._regular = StepState.regular(team.size)
+        self._step = self._regular
+        self._voted = self._regular  # what the vote on this step's batches gave
+        self._until_step_ends = contextlib.ExitStack()
+        self._has_gradients = False  # whether any rank has given a loss since the last optimizer step
+
+    def leading(self) -> contextlib.AbstractContextManager[None]:
+        return self._team.following(lambda: self._step)
+
+    def train(self, replica: Replica) -> None:
+        self.replica = replica
+
+    @staticmethod
+    def padding(team: Team) -> contextlib.AbstractContextManager[None]:
+        """In here this rank is a filler, unknown to the others. It works under any strategy, so it needs no run."""
+        step = replace(team.step, is_filler=True)
+        return team.following(lambda: step)
+
+    # A training step
+
+    @contextlib.contextmanager
+    def training_step(self) -> Iterator[None]:
+        """From the fetch to the last hook."""
+        try:
+            with self._until_step_ends:
+                yield
+        finally:
+            self._voted = self._regular
+            self._publish(self._regular)
+
+    def vote_on_training_batch(self, feed: TrainingFeed) -> Turn:
+        turn = next(feed)
+        self._begin_training(fillers=turn.without_batch)
+        return turn
+
+    def vote_without_fetching(self) -> None:
+        """For a step that fetches for itself."""
+        if any(self._team.exchange(_START, self._sigterm.is_pending).values()):
+            raise self._sigterm.stop()
+        self._begin_training(fillers=())
+
+    @contextlib.contextmanager
+    def optimization(self) -> Iterator[None]:
+        """Around forward, backward and the optimizer's step."""
+        with self._as_filler() if self._step.is_filler else contextlib.nullcontext():
+            yield
+        if self._step.idle:  # under accumulation no sync would hold an idle rank until the others' backward is over
+            self._team.exchange(_BACKWARD_OVER)
+        self._publish(self._voted)
+
+    def manual_step(self, step: Closure) -> Any:
+        """Run a step that does its own backward."""
+        with self.optimization():
+            self._log.hold()
+            output = step()
+            outcomes = self._end_step(_TRAINED)
+        self.replica.take_buffers_from(min(outcomes.facts))
+        return output
+
+    def automatic_step(self, step: Callable[[], Tensor | None]) -> Tensor | None:
+        """Run `step`, and return what this rank must backpropagate: None only if that holds for all ranks."""
+        tape = Tape()
+        calls_before = self._team.control.joint_calls
+        self._publish(replace(self._voted, tape=tape))
+        self._log.hold()
+        loss = step()
+        self.gave_loss = loss is not None
+
+        # A rank without a loss may have left early. It follows the others through the rest of their step.
+        self._publish(self._voted if self.gave_loss else replace(self._voted, is_idle=True))
+        outcomes = self._end_step(_TRAINED, self.gave_loss, self._team.control.joint_calls - calls_before)
+        contributors = tuple(rank for rank, outcome in outcomes.facts.items() if outcome.has_loss)
+        idle = tuple(rank for rank, outcome in outcomes.with_fillers.items() if not outcome.has_loss)
+        self._share_statistics(outcomes, contributors, idle)
+
+        if not contributors:
+            self._publish(replace(self._voted, contributors=()))
+            # Gradients that earlier batches have left must still be averaged.
+            return self._zero() if self._has_gradients and self.replica.is_syncing else None
+        self._has_gradients = True
+        if not idle:
+            return loss
+        self._publish(replace(self._step, contributors=contributors, idle=idle))
+        return self._loss_beside_idle_ranks(loss, tape)
+
+    def closure_for(self, optimizer: Optimizer, closure: Closure, is_automatic: bool) -> Closure:
+        if self._team.size == 1:
+            return closure
+        if is_automatic:
+            closure = partial(self._drop_gradients_without_loss, closure, optimizer)
+        if isinstance(optimizer, LBFGS):
+            closure = partial(self._mean_loss, closure, is_automatic)
+        return closure
+
+    # An evaluation step
+
+    @contextlib.contextmanager
+    def evaluation(self) -> Iterator[None]:
+        """Around a whole pass, which a hook may start in the middle of a training step."""
+        before = self._step
+        self._publish(self._regular)
+        try:
+            yield
+        finally:
+            self._publish(before)
+
+    def vote_on_evaluation_batch(self, feed: EvaluationFeed) -> Turn:
+        """A rank that was idle in the last step follows the others until they too have come here."""
+        try:
+            turn = next(feed)
+        finally:
+            self._publish(self._regular)
+        if idle := turn.without_batch:
+            self._publish(replace(self._regular, idle=idle, is_idle=self._team.rank in idle))
+        self._log.next_step()
+        return turn
+
+    def start_evaluation_step(self) -> None:
+        self._log.hold()
+
+    def end_evaluation_step(self) -> None:
+        if self._log.is_holding:
+            self._end_step(_EVALUATED)
+
+    # The parts of a step
+
+    def _publish(self, step: StepState) -> None:
+        before, self._step = self._step, step
+        if (before.contributors, before.fillers) != (step.contributors, step.fillers):
+            self._team.step_has_changed()
+
+    def _begin_training(self, fillers: tuple[int, ...]) -> None:
+        if fillers:
+            active = tuple(rank for rank in range(self._team.size) if rank not in fillers)
+            is_filler = self._team.rank in fillers
+            self._voted = replace(self._regular, contributors=active, fillers=fillers, is_filler=is_filler)
+        self._publish(self._voted)
+        self._log.next_step()
+        self.replica.claim_overlap()
+        if self._step.is_filler:
+            self._until_step_ends.enter_context(self._metrics.undoing_updates())
+
+    def _end_step(self, call: Call[_Outcome], has_loss: bool = False, calls: int = 0) -> Answers[_Outcome]:
+        outcomes = self._team.exchange(call, _Outcome(self._log.release(), has_loss, calls))
+        self._log.receive({rank: outcome.logs for rank, outcome in outcomes.with_fillers.items()})
+        return outcomes
+
+    def _share_statistics(
+        self, outcomes: Answers[_Outcome], contributors: tuple[int, ...], idle: tuple[int, ...]
+    ) -> None:
+        """A rank that left early has missed updates to its buffers, so they come from one that got furthest."""
+        source = contributors[0] if contributors else max(outcomes.facts, key=lambda rank: outcomes.facts[rank].calls)
+        self.replica.take_buffers_from(source)
+        if idle:
+            copy_from(self._team, source, synchronized_statistics(self.replica.module))
+
+    def _loss_beside_idle_ranks(self, loss: Tensor | None, tape: Tape) -> Tensor:
+        """The others' losses may depend on an idle rank's rows, and only that rank can take their gradient further."""
+        mine = set() if loss is None else marks_behind(loss)
+        needed = set().union(*self._team.exchange(_NEEDED, mine).values())
+        return sum(tape.zeros_of(needed), self._zero()) if loss is None else loss
+
+    def _drop_gradients_without_loss(self, closure: Closure, optimizer: Optimizer) -> Any:
+        """If no rank gave a loss, even zeroed gradients must go, or momentum and weight decay would still act."""
+        loss = closure()
+        if not self._has_gradients:
+            optimizer.zero_grad(set_to_none=True)
+        self._has_gradients = False
+        return loss
+
+    def _mean_loss(self, closure: Closure, is_automatic: bool) -> Any:
+        """For an optimizer whose step depends on the loss, which must then be the same on every rank."""
+        loss = closure()
+        if is_automatic and not self._step.contributors:  # the optimizer needs a number all the same
+            return torch.zeros((), dtype=torch.float64, device=self._device)
+        if loss is None:
+            return None
+        mine = torch.as_tensor(loss, dtype=torch.float64, device=self._device).detach()
+        return all_reduce(self._team, mine) / self._step.divisor
+
+    @contextlib.contextmanager
+    def _as_filler(self) -> Iterator[None]:
+        try:
+            with keeping_statistics(self.replica.module):
+                yield
+        except (IndexError, ValueError):
+            logger.error(
+                f"Rank {self._team.rank} had run out of batches, and failed on a borrowed one. Its rows are left out "
+                "of gathers, so find a rank's rows with local_rows, and not from its number."
+            )
+            raise
+
+    def _zero(self) -> Tensor:
+        return torch.zeros((), device=self._device, requires_grad=True) + 0

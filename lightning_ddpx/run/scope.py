@@ -1,0 +1,99 @@
+"""Owns all that lasts one run."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.optim import Optimizer
+
+from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.comm.groups import default_team
+from lightning_ddpx.comm.team import DEFAULT_TIMEOUT_SECONDS, Solo, Team
+from lightning_ddpx.run.lockstep import Lockstep
+from lightning_ddpx.run.logs import SyncedLog, Write
+from lightning_ddpx.run.metrics import Metrics
+from lightning_ddpx.run.processes import describe_failure
+from lightning_ddpx.run.shards import Shards
+from lightning_ddpx.run.signals import Sigterm
+from lightning_ddpx.sync.comparing import check_identical
+from lightning_ddpx.sync.inventory import Inventory
+from lightning_ddpx.sync.replica import Replica
+
+_END: Call[None] = Call("the end of the run", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+
+
+class Scope(contextlib.ExitStack):
+    """Whatever a run changes is entered here, and `close` undoes it in reverse order. So runs nest.
+
+    With the defaults it is the scope of no run, whose parts do nothing.
+
+    Args:
+        write_log: Records a value that the ranks have logged.
+        metric_owners: Returns the objects that may hold torchmetrics metrics.
+    """
+
+    def __init__(
+        self,
+        team: Team | None = None,
+        device: torch.device | str = "cpu",
+        write_log: Write = lambda *_: None,
+        metric_owners: Callable[[], Sequence[object]] = list,
+    ) -> None:
+        super().__init__()
+        self.team, self.device = team or Solo(), torch.device(device)
+        self.backend, self.timeout = self.team.backend, DEFAULT_TIMEOUT_SECONDS
+        self.sigterm = Sigterm()
+        self.log = SyncedLog(self.team, self.device, write_log)
+        self.metrics = Metrics(self.team, metric_owners)
+        self.lockstep = Lockstep(self.team, self.device, self.log, self.metrics, self.sigterm)
+        self.shards = Shards(self.replica, self.device, list)
+        self._last_checked_step = 0
+
+    @property
+    def replica(self) -> Replica:
+        return self.lockstep.replica
+
+    @property
+    def terminated_at(self) -> float | None:
+        return self.sigterm.received_at
+
+    def open(self, backend: str, timeout: float) -> None:
+        """All ranks call it together."""
+        self.timeout = timeout
+        self.enter_context(default_team(self.team))
+        self.enter_context(self.team.running(self))
+        self.team.prepare(backend)
+        self.backend = backend  # only now, since the ranks had to agree on it over the one before
+        self.enter_context(self.lockstep.leading())
+        self.enter_context(self.log.listening())
+        self.enter_context(self.metrics.listening())
+
+    def train(self, replica: Replica, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
+        self.lockstep.train(replica)
+        self.shards = Shards(replica, self.device, optimizers)
+
+    def check_replicas_every(self, interval: int, step: int) -> None:
+        if not interval:
+            return
+        before, self._last_checked_step = self._last_checked_step, step
+        if step // interval != before // interval:
+            check_identical(self.team, Inventory(self.replica.module).parameters)
+
+    def announce(self, error: BaseException) -> None:
+        """Tell the other ranks why this one fails."""
+        if (monitor := self.team.monitor) is not None:
+            monitor.announce(describe_failure(self.team.rank, error))
+
+    def outlive_rank_zero(self) -> None:
+        if (monitor := self.team.monitor) is not None:
+            monitor.outlive_rank_zero()
+
+    def finish(self) -> None:
+        """Until all ranks are here, one may still ask something of this run."""
+        self.team.exchange(_END)
+        self.close()
+
+    def abandon(self) -> None:
+        """After a fault. Involves no other rank."""
+        self.close()
+        self.team.retire()

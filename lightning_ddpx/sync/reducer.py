@@ -1,0 +1,297 @@
+"""The state of one gradient sync: which gradients have arrived, which buckets have left, and what remains."""
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from itertools import chain, repeat
+from operator import attrgetter, is_
+
+from torch import Tensor
+
+from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.comm.team import Team
+from lightning_ddpx.comm.transports.base import Transport, Wait
+from lightning_ddpx.sync.bucket import Bucket, LoneBucket, travels_alone
+from lightning_ddpx.sync.comm_hook import CommHook
+from lightning_ddpx.sync.heap import keep_freed_memory
+from lightning_ddpx.sync.hooks import BackwardHooks
+from lightning_ddpx.sync.leftovers import average_leftover
+from lightning_ddpx.sync.plan import plan_buckets
+from lightning_ddpx.sync.report import Report, Verdict
+
+# A filler's gradients are dropped as they arrive, so what it holds here is from its earlier batches.
+_SYNC = Call("the gradient sync", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=Report)
+# Smaller gradients are copied into their bucket together, in one call.
+_ADOPT_NUMEL = 1 << 15
+_GRAD, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
+
+
+class Reducer:
+    """Buckets leave in one fixed order, and what does not fit the plan is settled at the end, by agreement.
+
+    So the plan affects only speed: no graph, however it differs between ranks or steps, loses a gradient. All ranks
+    build it together, on parameters that they have compared.
+
+    Args:
+        capacity: The bytes of a bucket.
+        sparse: The ids of the parameters whose gradient is expected to be sparse.
+    """
+
+    def __init__(
+        self,
+        team: Team,
+        parameters: list[Tensor],
+        capacity: int,
+        overlapped: bool,
+        backend: str = "auto",
+        sparse: Collection[int] = (),
+    ) -> None:
+        self.team, self.parameters = team, parameters
+        self.buckets: list[Bucket] = []
+        self.buckets_sent = 0
+        self.never_used = set(range(len(parameters)))
+        self._name = f"set up in call {team.control.rounds}"
+        self._capacity, self._overlapped, self._backend = capacity, overlapped, backend
+        self._hooks: BackwardHooks | None = None
+        self._comm_hook: CommHook | None = None
+        self._owners: Mapping[int, int] | None = None
+        self._fresh = {index for index, parameter in enumerate(parameters) if parameter.grad is not None}
+        self._arrived: dict[int, None] = {}  # in order
+        self._waits: list[Wait] = []
+        self._is_fitted = False
+        self._lock = threading.RLock()  # autograd runs a thread for each device
+
+        dense = [index for index, one in enumerate(parameters) if one.requires_grad and id(one) not in sparse]
+        self._plan(dense[::-1])
+        # Twice the gradients, since the heap has holes. It ends with the reducer, should that never be closed.
+        lone_bytes = sum(parameter.nbytes for parameter in parameters if travels_alone(parameter))
+        self._free_heap = weakref.finalize(self, keep_freed_memory(2 * lone_bytes))
+        team.add_reducer(self)
+
+    # Setting up
+
+    def hook_into_backward(self, on_gradient: Callable[[int], None], on_end: Callable[[], None]) -> None:
+        """From now on it sees every gradient, and weighs it as the step says. Until then, any gradient may be new."""
+        self._hooks = BackwardHooks(self.parameters, on_gradient, on_end)
+        self.follow_step()
+
+    def follow_step(self) -> None:
+        if self._hooks is not None:
+            self._hooks.weigh(self.team.step.weight_of(self.team.rank))
+
+    def use_comm_hook(self, hook: CommHook | None) -> None:
+        self._comm_hook = hook
+
+    def address_to(self, owners: Mapping[int, int] | None) -> None:
+        """With `owners`, by the id of the parameter, only its owner is left with a parameter's mean gradient."""
+        self._owners = owners
+
+    def close(self) -> None:
+        """Involves no other rank, since it also runs after one has failed."""
+        if self._hooks is not None:
+            self._hooks.remove()
+        for bucket in self.buckets:
+            bucket.release()
+        self.buckets, self.buckets_sent, self._waits, self._hooks = [], 0, [], None
+        self._free_heap()
+        self.team.remove_reducer(self)
+
+    # During backward
+
+    def expect_backward(self) -> None:
+        """Before a forward."""
+        if self.buckets_sent:
+            raise RuntimeError(
+                f"Rank {self.team.rank}: the last backward failed after some gradients had been sent, so training "
+                "cannot go on. grad_sync='synchronous' lets a failed backward be tried again."
+            )
+        if self._hooks is not None:
+            self._hooks.forget_failed_passes()
+
+    def join_backward(self) -> None:
+        """Called from inside a backward pass, which then ends in a sync even if it reaches no parameter."""
+        if self._hooks is not None:
+            self._hooks.started()
+
+    def accumulate(self, index: int) -> None:
+        """A gradient has grown, and will be averaged in some later sync."""
+        self._fresh.add(index)
+        if index in self._large:
+            position, slot = self._large[index]
+            if position >= self.buckets_sent:
+                with self.team.meter.syncing(f"pack bucket {position}", blocks=False):
+                    self.buckets[position].adopt(slot)
+
+    def arrive(self, index: int) -> None:
+        """A gradient has grown, probably for the last time before `finish`."""
+        if not self._overlapped:
+            self.accumulate(index)
+            return
+        with self._lock:
+            self.accumulate(index)
+            if index in self._arrived:
+                return
+            if not self._arrived:
+                for bucket in self.buckets:
+                    bucket.start_counting()
+            self._arrived[index] = None
+            if index in self._homes and self.team.overlapping is self:
+                self.buckets[self._homes[index]].awaited -= 1
+                while self.buckets_sent < len(self.buckets) and self.buckets[self.buckets_sent].awaited == 0:
+                    self.send_buckets_up_to(self.buckets_sent + 1)
+
+    def send_buckets_up_to(self, count: int) -> None:
+        with self._lock:
+            for position in range(self.buckets_sent, count):
+                bucket = self._packed(position)
+                bucket.take_gradients()
+                self.buckets_sent += 1
+                if self._comm_hook is None:
+                    wait = self._transport_of(bucket).start_average([bucket.buffer], background=True)
+                else:
+                    wait = self._comm_hook.start(bucket, position, is_last=self.buckets_sent == len(self.buckets))
+                self._waits.append(wait)
+
+    # After backward
+
+    def finish(self) -> None:
+        """Replace every gradient by its mean over the ranks."""
+        report = self._report()
+        verdict = Verdict.of(self.team.exchange(_SYNC, report, self._name).values())
+        leftovers = {index: self.parameters[index].grad for index in report.leftovers}  # before buckets replace them
+        self._average_buckets(verdict)
+        self._average_leftovers(verdict, leftovers)
+        if self.never_used:
+            self.never_used -= verdict.leftovers.keys() | (self._homes.keys() - verdict.stale)
+        self._refit(verdict)
+
+    def abandon(self) -> None:
+        """Each gradient keeps its value, or its mean if its bucket had already left."""
+        self._wait()
+        for bucket in self.buckets[: self.buckets_sent]:
+            late = [parameter.grad for parameter in bucket.parameters]
+            bucket.give_gradients(except_for=bucket.absent)
+            for parameter, gradient in zip(bucket.parameters, late, strict=True):
+                if gradient is not None and parameter.grad is not gradient:
+                    parameter.grad.add_(gradient)  # type: ignore[union-attr]
+        self._reset()
+
+    def _report(self) -> Report:
+        report = Report(set(), set(), {}, [] if self._is_fitted else list(self._arrived))
+        for bucket in self.buckets[: self.buckets_sent]:
+            report.absent.update(bucket.absent)
+        gradients = list(map(_GRAD, self.parameters))
+        if self._is_as_planned(gradients):
+            return report
+
+        for index, gradient in enumerate(gradients):
+            is_planned = index in self._homes
+            has_bucket_ahead = is_planned and self._homes[index] >= self.buckets_sent
+            is_new = index in self._fresh or self._hooks is None
+            if gradient is not None and (gradient.is_sparse or not has_bucket_ahead):
+                sparse_dims = gradient.sparse_dim() if gradient.is_sparse else 0
+                report.leftovers[index] = sparse_dims, is_new or is_planned
+            if has_bucket_ahead and (gradient is None or gradient.is_sparse):
+                report.absent.add(index)
+            if is_planned and not is_new:
+                report.stale.add(index)
+        report.stale.update(report.absent)
+        return report
+
+    def _is_as_planned(self, gradients: list[Tensor | None]) -> bool:
+        """The usual case, found without a loop in Python."""
+        if self.buckets_sent or not len(self._fresh) == len(self._homes) == len(gradients):
+            return False
+        return not any(map(is_, gradients, repeat(None))) and not any(map(_IS_SPARSE, gradients))
+
+    def _average_buckets(self, verdict: Verdict) -> None:
+        if self._comm_hook is not None and self._has_news(verdict):  # a hook counts on seeing every bucket
+            self.send_buckets_up_to(len(self.buckets))
+        rest = [
+            self._packed(position)
+            for position in range(self.buckets_sent, len(self.buckets))
+            if not verdict.stale.issuperset(self.buckets[position].indices)
+        ]
+        transports = [self._transport_of(bucket) for bucket in rest]
+        for transport in dict.fromkeys(transports):
+            buffers = [bucket.buffer for bucket, own in zip(rest, transports, strict=True) if own is transport]
+            self._waits.append(transport.start_average(buffers, background=False))
+        self._wait()
+        for bucket in chain(self.buckets[: self.buckets_sent], rest):
+            bucket.give_gradients(except_for=verdict.absent)
+        self._reset()
+
+    def _average_leftovers(self, verdict: Verdict, mine: dict[int, Tensor | None]) -> None:
+        for index, sparse_dims in verdict.leftovers.items():
+            parameter = self.parameters[index]
+            mean = average_leftover(self.team, parameter, mine.pop(index, None), sparse_dims)
+            if index in self._homes and index not in verdict.absent:
+                parameter.grad.add_(mean)  # type: ignore[union-attr]
+            else:
+                parameter.grad = mean
+
+    def _packed(self, position: int) -> Bucket:
+        bucket = self.buckets[position]
+        with self.team.meter.syncing(f"pack bucket {position}", blocks=False):
+            bucket.pack()
+        bucket.address_to(self._owners)
+        return bucket
+
+    def _transport_of(self, bucket: Bucket) -> Transport:
+        """Asked for each time, since the team connects afresh after a fault in a nested run."""
+        return self.team.transport(bucket.buffer.device, self._backend)
+
+    def _wait(self) -> None:
+        while self._waits:
+            self._waits.pop(0)()
+
+    def _reset(self) -> None:
+        self.buckets_sent = 0
+        self._fresh.clear()
+        self._arrived.clear()
+
+    # The plan
+
+    def _has_news(self, verdict: Verdict) -> bool:
+        return len(verdict.stale) < len(self._homes)
+
+    def _refit(self, verdict: Verdict) -> None:
+        """After the first sync, drop what went unused and follow the order of arrival. Later, only add."""
+        newcomers = [index for index, dims in verdict.leftovers.items() if index not in self._homes and not dims]
+        if not self._is_fitted and self._has_news(verdict):
+            self._is_fitted = True
+            used = (self._homes.keys() - verdict.absent) | set(newcomers)
+            order = dict.fromkeys(chain(verdict.order, self._homes, newcomers))
+            self._plan([index for index in order if index in used])
+        elif newcomers:
+            self._plan([*self._homes, *reversed(newcomers)])
+
+    def _plan(self, order: Sequence[int]) -> None:
+        tensors = [self.parameters[index] for index in order]
+        kinds = [id(tensor) if travels_alone(tensor) else (tensor.dtype, tensor.device) for tensor in tensors]
+        groups = plan_buckets([tensor.nbytes for tensor in tensors], kinds, self._capacity)
+        members = [[order[position] for position in group] for group in groups]
+
+        old = {frozenset(bucket.indices): bucket for bucket in self.buckets}
+        kept = [old.get(frozenset(indices)) for indices in members]
+        self.buckets, old = [], {}  # old memory goes as the gradients move out of it
+        for indices, bucket in zip(members, kept, strict=True):
+            self.buckets.append(bucket or self._new_bucket(indices))
+
+        self._homes = {index: position for position, bucket in enumerate(self.buckets) for index in bucket.indices}
+        self._large = {
+            index: (position, slot)
+            for position, bucket in enumerate(self.buckets)
+            for slot, index in enumerate(bucket.indices)
+            if self.parameters[index].numel() >= _ADOPT_NUMEL and type(bucket) is Bucket
+        }
+
+    def _new_bucket(self, indices: list[int]) -> Bucket:
+        parameters = [self.parameters[index] for index in indices]
+        transport = self.team.transport(parameters[0].device, self._backend)
+        if travels_alone(parameters[0]):
+            return LoneBucket(indices, parameters, transport)
+        bucket = Bucket(indices, parameters, transport)
+        if self._is_fitted:
+            bucket.pack()
+        return bucket

@@ -1,0 +1,249 @@
+"""One rank's copy of a module, kept the same as the other ranks'."""
+
+import contextlib
+import logging
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ddpx._torch import tree_leaves
+from lightning_ddpx.comm.collectives import copy_from
+from lightning_ddpx.comm.team import Team
+from lightning_ddpx.sync.comm_hook import CommHook
+from lightning_ddpx.sync.comparing import check_same_tensors
+from lightning_ddpx.sync.hooks import in_backward
+from lightning_ddpx.sync.inventory import Inventory, shard_tables, tables_in
+from lightning_ddpx.sync.plan import bucket_bytes
+from lightning_ddpx.sync.reducer import Reducer
+from lightning_ddpx.sync.synchronizer import GradSyncStrategy
+
+log = logging.getLogger("lightning_ddpx")
+
+_SYNCS_BEFORE_NAMING_UNUSED = 100
+_MOST_NAMES = 20
+_OPEN: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+
+
+class Replica:
+    """All ranks build it together, on a team that has `backend` ready. Without other ranks it does nothing."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        team: Team,
+        *,
+        broadcast_buffers: bool = True,
+        bucket_size_mb: float = 25,
+        grad_sync: GradSyncStrategy | str = "auto",
+        backend: str = "auto",
+    ) -> None:
+        self.module, self.team = module, team
+        self.broadcast_buffers, self.bucket_size_mb = broadcast_buffers, bucket_size_mb
+        self._capacity = bucket_bytes(bucket_size_mb)
+        self._backend = team.backend if backend == "auto" else backend
+        self._inventory = Inventory(module)
+        transport = team.transport(self._inventory.device, self._backend)
+        self.backend, self.shares_memory = transport.name, transport.shares_memory
+        if grad_sync == "auto":  # where the ranks' own cores do the averaging, overlap hides nothing
+            grad_sync = "synchronous" if transport.shares_memory else "overlapped"
+        self.grad_sync = GradSyncStrategy(grad_sync)
+
+        self.has_peers = team.size > 1
+        self.is_syncing = True  # not so under `no_sync`
+        self.reducer: Reducer | None = None
+        self._comm_hook: CommHook | None = None
+        self._leaf_hooks = contextlib.ExitStack()
+        self._buffer_source = 0
+        self._syncs = 0
+        self._has_named_unused = False
+        if self.has_peers:
+            self._join_peers()
+
+    # Setting up
+
+    def use_comm_hook(self, hook: CommHook) -> None:
+        if self.grad_sync is GradSyncStrategy.NO_SYNC:
+            raise ValueError("A communication hook would never run with grad_sync='no_sync'.")
+        self._comm_hook = hook
+        if self.reducer is not None:
+            self.reducer.use_comm_hook(hook)
+
+    def warn_of_strays(self, optimizers: Iterable[Optimizer]) -> None:
+        known = set(map(id, self.module.parameters()))
+        stepped = [one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]]
+        strays = [one for one in stepped if id(one) not in known and one.requires_grad]
+        if strays and self.has_peers and self.team.rank == 0:
+            warnings.warn(
+                f"An optimizer holds {len(strays)} parameter(s) that are not part of the module, the first of shape "
+                f"{tuple(strays[0].shape)}. Their gradients are not averaged, so they will differ between ranks.",
+                stacklevel=2,
+            )
+
+    def describe(self) -> str:
+        buckets = [] if self.reducer is None else self.reducer.buckets
+        size_mb = sum(bucket.buffer.numel * bucket.buffer.dtype.itemsize for bucket in buckets) / 2**20
+        text = (
+            f"ranks={self.team.size if self.has_peers else 1}, backend={self.backend}, "
+            f"grad_sync={self.grad_sync.value}, buckets={len(buckets)} "
+            f"({size_mb:.3g} MiB in all, bucket_size_mb={self.bucket_size_mb:g})"
+        )
+        if self.backend != self._backend and self.backend == "gloo" and self.team.why_no_shm:
+            text += f"; no shared memory, since {self.team.why_no_shm}"
+        return text
+
+    def close(self) -> None:
+        """Leaves a plain module. Involves no other rank."""
+        self.name_unused()
+        self._detach()
+        self.has_peers = False
+        _OPEN.discard(self)
+
+    # A step
+
+    def claim_overlap(self) -> None:
+        """All ranks call it together. A newer reducer on the team, such as a nested run's, may have taken its place."""
+        if self.reducer is not None:
+            self.team.let_overlap(self.reducer)
+
+    @torch.compiler.disable
+    def before_forward(self) -> None:
+        if in_backward():  # recomputed by activation checkpointing
+            return
+        if self.reducer is not None:
+            self.reducer.expect_backward()
+        self._follow_changes()
+        if self.is_syncing and self.module.training:
+            self.share_buffers()
+
+    @torch.compiler.disable
+    def after_forward(self, output: Any) -> Any:
+        if self.is_syncing and self.module.training:
+            for leaf in tree_leaves(output):
+                if isinstance(leaf, Tensor):
+                    self.sync_in_backward_of(leaf)
+        return output
+
+    def sync_in_backward_of(self, tensor: Tensor) -> None:
+        """A backward that reaches no parameter on this rank must still take part in the sync."""
+        if self.reducer is not None and tensor.requires_grad:
+            handle = tensor.register_hook(self._backward_started)
+            if tensor.is_leaf:  # it outlives this step, and its hook should not
+                self._leaf_hooks.callback(handle.remove)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.is_syncing = self.is_syncing, False
+        try:
+            yield
+        finally:
+            self.is_syncing = before
+
+    def address_gradients_to(self, owners: Mapping[int, int] | None) -> None:
+        if self.reducer is not None:
+            self.reducer.address_to(owners)
+
+    def take_buffers_from(self, rank: int) -> None:
+        """At the next `share_buffers`."""
+        self._buffer_source = rank
+
+    def share_buffers(self, even_if_none: bool = False) -> None:
+        if not (self.has_peers and self.broadcast_buffers):
+            return
+        buffers = self._inventory.buffers()
+        if buffers or even_if_none:
+            check_same_tensors(self.team, buffers, "buffers, before their broadcast")
+            copy_from(self.team, self._buffer_source, list(buffers.values()))
+
+    def name_unused(self) -> None:
+        """Once, on rank 0."""
+        if self.reducer is None or self.team.rank != 0 or self._has_named_unused or not self._syncs:
+            return
+        self._has_named_unused = True
+        names = [
+            name
+            for index, (name, parameter) in enumerate(self._inventory.parameters.items())
+            if index in self.reducer.never_used and parameter.requires_grad
+        ]
+        if names:
+            listed = ", ".join(names[:_MOST_NAMES])
+            if len(names) > _MOST_NAMES:
+                listed += f" and {len(names) - _MOST_NAMES} more"
+            log.warning(f"Unused parameters: no rank had a gradient for {listed} in the first {self._syncs} steps.")
+
+    def _backward_started(self, _: Tensor) -> None:
+        if self.reducer is not None:
+            self.reducer.join_backward()
+
+    def _gradient_arrived(self, index: int) -> None:
+        assert self.reducer is not None
+        if self.is_syncing:
+            self.reducer.arrive(index)
+        else:
+            self.reducer.accumulate(index)
+
+    def _backward_ended(self) -> None:
+        if not self.is_syncing or self.reducer is None:
+            return
+        self._leaf_hooks.close()
+        self.reducer.finish()
+        if self._follow_changes():  # a parameter that this very forward made
+            self.reducer.finish()
+        self._syncs += 1
+        if self._syncs == _SYNCS_BEFORE_NAMING_UNUSED:
+            self.name_unused()
+
+    # Following the module's parameters
+
+    def _join_peers(self) -> None:
+        if self.team.size != self.team.world.size and tables_in(self.module):
+            raise ValueError("A DistEmbedding is split between all ranks, so process_group must hold them all.")
+        shard_tables(self.module)
+        self._close_older_replicas()
+        self._attach(new=list(self._inventory.parameters.values()))
+        self.share_buffers(even_if_none=True)
+
+    def _close_older_replicas(self) -> None:
+        """One that was dropped but not closed would go on syncing until each rank happened to collect it."""
+        mine = set(self._inventory.ids)
+        for other in list(_OPEN):
+            theirs = set(other._inventory.ids)
+            if other.team is self.team and theirs and theirs <= mine:
+                other.close()
+        _OPEN.add(self)
+
+    def _attach(self, new: list[Tensor]) -> None:
+        parameters = self._inventory.parameters
+        check_same_tensors(self.team, parameters, "parameters", with_layout=True)
+        copy_from(self.team, 0, new)
+        if self.grad_sync is GradSyncStrategy.NO_SYNC:
+            return
+        tables = [part for part in self.module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+        sparse = {id(table.weight) for table in tables if table.sparse}
+        overlapped = self.grad_sync is GradSyncStrategy.OVERLAPPED
+        self.reducer = Reducer(self.team, list(parameters.values()), self._capacity, overlapped, self._backend, sparse)
+        self.reducer.use_comm_hook(self._comm_hook)
+        on_gradient = self._gradient_arrived if overlapped else self.reducer.accumulate  # a call less for each
+        self.reducer.hook_into_backward(on_gradient, self._backward_ended)
+
+    def _detach(self) -> None:
+        self._leaf_hooks.close()
+        if self.reducer is not None:
+            self.reducer.close()
+        self.reducer = None
+
+    def _follow_changes(self) -> bool:
+        """Whether the reducer had to be made anew."""
+        if not self._inventory.is_outdated():
+            return False
+        old, self._inventory = self._inventory, Inventory(self.module)
+        if (old.ids, old.layouts) == (self._inventory.ids, self._inventory.layouts):
+            return False  # only a module without parameters came or went, which one rank may do alone
+        known = set(old.ids)
+        self._detach()
+        self._attach(new=[one for one in self._inventory.parameters.values() if id(one) not in known])
+        return True

@@ -1,0 +1,37 @@
+"""What the ranks tell each other at the end of a backward, and what follows from it. No communication happens here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
+
+
+class Report(NamedTuple):
+    """How a rank's gradients depart from the plan, by their indices. Usually empty, which keeps the message short."""
+
+    absent: set[int]  # planned, but with no dense gradient
+    stale: set[int]  # planned, but with nothing new since the last sync
+    leftovers: dict[int, tuple[int, bool]]  # not in a bucket: how many sparse dimensions, and whether it is new
+    order: list[int]  # of arrival, until the plan has been fitted to it
+
+
+@dataclass
+class Verdict:
+    absent: set[int]  # on every rank
+    stale: set[int]  # on every rank
+    leftovers: dict[int, int]  # new on some rank, in ascending order: the sparse dimensions of the mean, or 0
+    order: list[int]
+
+    @classmethod
+    def of(cls, reports: Sequence[Report]) -> "Verdict":
+        new = {index for report in reports for index, (_, is_new) in report.leftovers.items() if is_new}
+        leftovers = {}
+        for index in sorted(new):
+            dims = {report.leftovers[index][0] for report in reports if index in report.leftovers}
+            leftovers[index] = dims.pop() if len(dims) == 1 else 0
+        return cls(
+            absent=set.intersection(*(report.absent for report in reports)),
+            stale=set.intersection(*(report.stale for report in reports)),
+            leftovers=leftovers,
+            order=list(chain.from_iterable(report.order for report in reports)),
+        )

@@ -1,0 +1,73 @@
+"""Saves and loads ordinary checkpoints, though each rank may hold only a share of them."""
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_ddpx._torch import tree_map_only
+from lightning_ddpx.run.shards import Shards
+from lightning_ddpx.sharding.assembly import whole_tables_only_if
+from lightning_ddpx.sharding.embedding import shards_in
+from lightning_ddpx.sharding.optimizer import mark_whole
+from lightning_ddpx.sharding.state import State, move_state, own_state
+
+if TYPE_CHECKING:
+    from lightning_ddpx.trainer.runs import Run
+
+
+def is_split(module: nn.Module, shard_optimizer: bool) -> bool:
+    """Whether a checkpoint of several ranks needs them all."""
+    return shard_optimizer or bool(shards_in(module))
+
+
+def save_together(run: "Run", shard_optimizer: bool, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Takes the place of `Trainer.save_checkpoint`."""
+    if not run.has_failed:
+        run.shards.check_replicas()
+        with whole_tables_only_if(run.trainer.is_global_zero):  # callbacks call state_dict too
+            save(*args, **kwargs)
+        return
+
+    if (error := sys.exc_info()[1]) is not None:
+        run.announce(error)  # callbacks save before the strategy hears of the error, and that may take long
+    if is_split(run.trainer.lightning_module, shard_optimizer):
+        rank_zero_warn("No checkpoint is written: it needs every rank's share, and a rank has failed.")
+        return
+    save(*args, **kwargs)
+    run.outlive_rank_zero()
+
+
+def map_checkpoint(path: Any, weights_only: bool | None) -> dict[str, Any] | None:
+    """A local checkpoint whose large tensors are read on demand, so that a rank reads only its own rows."""
+    if not Path(path).is_file():
+        return None
+    checkpoint = torch.load(path, map_location="cpu", mmap=True, weights_only=weights_only)
+    for key in checkpoint.keys() & {"loops", "callbacks", "lr_schedulers"}:  # these are kept, not copied from
+        checkpoint[key] = tree_map_only(Tensor, Tensor.clone, checkpoint[key])
+    return checkpoint
+
+
+def own_states(states: Sequence[State], optimizers: Sequence[Optimizer], module: Any, shards: Shards) -> list[State]:
+    """This rank's part of each. Outside a sharded fit that is all but a table's other rows."""
+    parts = []
+    for state, optimizer in zip(states, optimizers, strict=False):
+        mark_whole(optimizer)
+        if is_split(module, shards.shards_optimizers):
+            foreign = set(map(id, shards.foreign(optimizer)))
+            state = own_state(state, optimizer, shards_in(module), foreign)
+        parts.append(state)
+    return parts
+
+
+def keep_state_with_rows(optimizers: Sequence[Optimizer], model_device: torch.device) -> None:
+    """Lightning moves all state to the model's device, and a table may be elsewhere."""
+    for optimizer in optimizers:
+        for parameter in optimizer.state:
+            if isinstance(parameter, Tensor) and parameter.device != model_device:
+                move_state(optimizer, parameter, parameter.device)

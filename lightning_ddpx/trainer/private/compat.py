@@ -1,0 +1,38 @@
+"""What we read of, or do to, Lightning's objects outside its loops."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.plugins import Precision
+from lightning.pytorch.trainer.states import TrainerStatus
+from torch.optim import Optimizer
+
+from lightning_ddpx.run.patches import wrapped
+
+
+def trainer_of(module: object) -> Trainer | None:
+    trainer = module._trainer if isinstance(module, LightningModule) else None
+    return trainer if isinstance(trainer, Trainer) else None
+
+
+def running_trainer_of(module: object) -> Trainer | None:
+    trainer = trainer_of(module)
+    return trainer if trainer is not None and trainer.state.status == TrainerStatus.RUNNING else None
+
+
+def is_running_alone(module: object) -> bool:
+    """Whether a Trainer of one device is running the module. A process group may be left from an earlier Trainer."""
+    trainer = running_trainer_of(module)
+    return trainer is not None and trainer.world_size == 1
+
+
+def after_gradient_hooks(plugin: Precision, action: Callable[[Optimizer], None]) -> contextlib.AbstractContextManager:
+    """`action` runs between the clipping of gradients and the optimizer's step."""
+
+    def after_closure(original: Any, module: LightningModule, optimizer: Optimizer) -> None:
+        original(module, optimizer)
+        action(optimizer)
+
+    return wrapped(plugin, "_after_closure", after_closure)

@@ -1,0 +1,89 @@
+"""Lightning's loops for evaluation and prediction, in which a rank without a batch is idle."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from lightning.pytorch import Trainer
+
+from lightning_ddpx.run.feed import NO_BATCH, EvaluationFeed
+from lightning_ddpx.run.patches import assigned, extended
+from lightning_ddpx.run.scope import Scope
+from lightning_ddpx.trainer.private.fetching import VotingFetcher, fetch, fetches_batches
+
+if TYPE_CHECKING:
+    from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
+else:
+    _EvaluationLoop = _PredictionLoop = object
+
+
+def extend_evaluation(scope: Scope, trainer: Trainer) -> None:
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        scope.enter_context(extended(loop, EvaluationLoop, scope=scope))
+    scope.enter_context(extended(trainer.predict_loop, PredictionLoop, scope=scope))
+
+
+class EvaluationLoop(_EvaluationLoop):
+    scope: Scope
+
+    def run(self) -> Any:
+        with _one_pass(self):
+            return super().run()
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        _start_voting(self)
+
+    def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        if dataloader_iter is None:
+            self.scope.lockstep.start_evaluation_step()
+        if batch is NO_BATCH:
+            self.keep_pace(dataloader_idx)
+        else:
+            super()._evaluation_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+
+    def keep_pace(self, dataloader_idx: int) -> None:
+        """Lightning's bookkeeping for a step, without any of the user's code."""
+        connector = self.trainer._logger_connector
+        has_several_loaders = self._is_sequential and self.num_dataloaders > 1
+        connector.on_batch_start(None, dataloader_idx if has_several_loaders else None)
+        connector.on_batch_end()
+        self.batch_progress.increment_ready()
+        self.batch_progress.increment_started()
+        self.batch_progress.increment_processed()
+        self.batch_progress.increment_completed()
+        if not self.trainer.sanity_checking:
+            self._has_run = True
+            connector.update_eval_step_metrics(self._seen_batches_per_dataloader[dataloader_idx])
+            self._seen_batches_per_dataloader[dataloader_idx] += 1
+
+
+class PredictionLoop(_PredictionLoop):
+    scope: Scope
+
+    def run(self) -> Any:
+        with _one_pass(self):
+            return super().run()
+
+    def on_run_start(self) -> None:
+        super().on_run_start()
+        _start_voting(self)
+
+    def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
+        if batch is not NO_BATCH:
+            super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
+
+
+@contextlib.contextmanager
+def _one_pass(loop: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as undo, assigned(loop, "until_pass_ends", undo), loop.scope.lockstep.evaluation():
+        yield
+
+
+def _start_voting(loop: Any) -> None:
+    scope, fetcher = loop.scope, loop._data_fetcher
+    if fetches_batches(fetcher):
+        feed = EvaluationFeed(scope.team, scope.sigterm, partial(fetch, fetcher))
+        voting_fetcher = VotingFetcher(loop.trainer, partial(scope.lockstep.vote_on_evaluation_batch, feed))
+        loop.until_pass_ends.enter_context(assigned(loop, "_data_fetcher", voting_fetcher))

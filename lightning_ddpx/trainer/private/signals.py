@@ -1,0 +1,43 @@
+"""Lightning's handler of SIGTERM starts a broadcast, wherever the rank happens to be. Ours waits for the next vote."""
+
+import contextlib
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from lightning_ddpx.run.patches import extended
+from lightning_ddpx.run.scope import Scope
+from lightning_ddpx.run.signals import Terminated
+
+if TYPE_CHECKING:
+    from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+else:
+    _SignalConnector = object
+
+
+def extend_signals(scope: Scope, trainer: Trainer) -> None:
+    scope.enter_context(extended(trainer._signal_connector, SignalConnector, scope=scope))
+
+
+@contextlib.contextmanager
+def stopping_as_lightning(trainer: Trainer) -> Iterator[None]:
+    """Around a vote, which may tell of a SIGTERM."""
+    try:
+        yield
+    except Terminated:
+        trainer._signal_connector.received_sigterm = True
+        # If another rank exits with an error, Lightning kills rank 0, which may be saving.
+        raise SIGTERMException(143 if trainer.is_global_zero else 0) from None
+
+
+class SignalConnector(_SignalConnector):
+    def _sigterm_notifier_fn(self, signum: int, _: FrameType) -> None:
+        scope = vars(self).get("scope")  # Lightning puts the old handler back only after the scope has closed
+        if scope is None or scope.sigterm.is_pending:
+            return
+        scope.sigterm.note()
+        if (launcher := self.trainer.strategy.launcher) is not None:
+            launcher.kill(signum)

@@ -1,0 +1,151 @@
+"""Ties one run of a Trainer to a `Scope`."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins import LayerSync
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import nn
+from torch.optim import Optimizer
+
+from lightning_ddpx._torch import IGNORED_BY_DDP, UNSCALE_METHOD
+from lightning_ddpx.comm.team import Team
+from lightning_ddpx.run.patches import assigned, wrapped
+from lightning_ddpx.run.scope import Scope
+from lightning_ddpx.sharding.clipping import clip_by_value
+from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_norm
+from lightning_ddpx.sync.comparing import check_same_tensors
+from lightning_ddpx.sync.inventory import Inventory, shard_tables, sharded_names
+from lightning_ddpx.sync.replica import Replica
+from lightning_ddpx.trainer.checkpoints import keep_state_with_rows, save_together
+from lightning_ddpx.trainer.private.books import Books
+from lightning_ddpx.trainer.private.compat import after_gradient_hooks
+from lightning_ddpx.trainer.private.evaluation import extend_evaluation
+from lightning_ddpx.trainer.private.loaders import extend_loaders
+from lightning_ddpx.trainer.private.results import extend_logging
+from lightning_ddpx.trainer.private.signals import extend_signals
+from lightning_ddpx.trainer.private.training import extend_training
+
+# The hooks that run while gradients exist, or that decide when they are cleared.
+_SEEING_GRADIENTS = (
+    "backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "configure_gradient_clipping",
+    "clip_gradients",
+    "optimizer_step",
+    "optimizer_zero_grad",
+    "on_before_zero_grad",
+    "on_train_batch_end",
+)
+
+
+class Run(Scope):
+    """A scope that knows its Trainer."""
+
+    def __init__(self, trainer: Trainer, team: Team) -> None:
+        self.trainer = trainer
+        self.model: nn.Module | None = trainer.model  # wrapped, once a fit has started
+        self._books = Books(trainer, team)
+        super().__init__(team, trainer.strategy.root_device, self._books.write, self._hook_owners)
+
+    @property
+    def has_failed(self) -> bool:
+        """SIGTERM is no failure: it stops all ranks at the same batch."""
+        return self.trainer.interrupted and not self.trainer.received_sigterm
+
+    def take_over(self, shard_optimizer: bool, check_replicas_every_n_steps: int) -> None:
+        """Before the module's `setup`."""
+        trainer = self.trainer
+        if trainer.precision_plugin.precision == "64-true":  # or a checkpoint's weights would pass through float32
+            trainer.precision_plugin.convert_module(trainer.lightning_module)
+        extend_loaders(self, trainer)
+        if self.team.size == 1:
+            return
+
+        def after_step() -> None:
+            self.check_replicas_every(check_replicas_every_n_steps, trainer.global_step)
+
+        extend_training(self, trainer, after_step)
+        extend_evaluation(self, trainer)
+        extend_logging(self, trainer, self._books)
+        extend_signals(self, trainer)
+        self.enter_context(wrapped(trainer, "save_checkpoint", partial(save_together, self, shard_optimizer)))
+        shard_tables(trainer.lightning_module)  # before callbacks copy the model
+
+    def start_fit(self, replica: Replica, shard_optimizer: bool) -> None:
+        """Once the optimizers exist."""
+        trainer, plugin = self.trainer, self.trainer.precision_plugin
+        scaler = getattr(plugin, "scaler", None)
+        self.model = trainer.model
+        self.train(replica, lambda: trainer.optimizers)
+        replica.warn_of_strays(trainer.optimizers)
+        keep_state_with_rows(trainer.optimizers, self.device)
+        self.enter_context(self.shards.splitting(shard_optimizer, self._may_see_gradients(), scaler is not None))
+        self.enter_context(wrapped(plugin, "clip_grad_by_norm", self._clip_by_norm))
+        self.enter_context(wrapped(plugin, "clip_grad_by_value", self._clip_by_value))
+        if self.shards.tables:
+            self.enter_context(after_gradient_hooks(plugin, self._check_gradients))
+            if scaler is not None:
+                self.enter_context(wrapped(scaler, UNSCALE_METHOD, self._unscale))
+
+    def end(self) -> None:
+        if self.trainer.interrupted:
+            self.abandon()
+        else:
+            self.finish()
+
+    def _hook_owners(self) -> list[object]:
+        return [self.trainer.lightning_module, *self.trainer.callbacks]  # type: ignore[attr-defined]
+
+    def _may_see_gradients(self) -> bool:
+        if not self.trainer.lightning_module.automatic_optimization:
+            return True
+        return any(_is_users(owner, name) for owner in self._hook_owners() for name in _SEEING_GRADIENTS)
+
+    def _clip_by_norm(self, original: Callable, optimizer: Optimizer, max_norm: float) -> None:
+        parameters = list(self.trainer.precision_plugin.main_params(optimizer))
+        if not self.shards.clip_by_norm(parameters, max_norm):
+            original(optimizer, max_norm)
+
+    def _clip_by_value(self, _: Callable, optimizer: Optimizer, limit: float) -> None:
+        clip_by_value(self.trainer.precision_plugin.main_params(optimizer), limit)
+
+    def _check_gradients(self, optimizer: Optimizer) -> None:
+        self.shards.check_gradients(self.trainer.precision_plugin.main_params(optimizer))
+
+    def _unscale(self, original: Callable, *args: Any) -> Any:
+        flags = original(*args)
+        self.shards.share_overflow(flags)
+        return flags
+
+
+class BatchNormSync(LayerSync):
+    def apply(self, model: nn.Module) -> nn.Module:
+        synchronize_batch_norm(model)
+        return model
+
+    def revert(self, model: nn.Module) -> nn.Module:
+        restore_batch_norm(model)
+        return model
+
+
+def compare_models_unless_fitting(team: Team, trainer: Trainer) -> None:
+    """In a fit, the wrapper does it."""
+    if team.size > 1 and trainer.state.fn != TrainerFn.FITTING:
+        inventory = Inventory(trainer.lightning_module)
+        check_same_tensors(team, inventory.parameters | inventory.buffers(), "parameters and buffers")
+
+
+def sparing_tables(module: nn.Module, everything: bool) -> contextlib.AbstractContextManager[None]:
+    """Before evaluation, Lightning copies rank 0's state over all that is not named here."""
+    spared = [*dict(module.named_parameters()), *dict(module.named_buffers())] if everything else sharded_names(module)
+    return assigned(module, IGNORED_BY_DDP, [*getattr(module, IGNORED_BY_DDP, ()), *spared])
+
+
+def _is_users(owner: object, hook: str) -> bool:
+    home = getattr(getattr(owner, hook, None), "__module__", "lightning.") or ""
+    return hook in vars(owner) or not home.startswith(("lightning.", "lightning_ddpx."))
