@@ -62,7 +62,7 @@ class _Unsized:
 class _Sized(_Unsized):
     def __init__(self, loader: Any, length: int) -> None:
         super().__init__(loader)
-        vars(self)["_length"] = length
+        vars(self)["claimed_length"] = length
 
     def __len__(self) -> int:
-        return self._length
+        return self.claimed_length
