@@ -77,6 +77,7 @@ def fit(strategy):
 @pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("strategy", [{}, {"shard_optimizer": True}])
 def test_the_trainer_on_uneven_data(ranks, strategy):
-    assert_same(
-        ranks(2, "nccl").run(fit, strategy), [(train_alone(Regression(0), steps_of(deal((2, 5)))), 14, True)] * 2
-    )
+    want = train_alone(Regression(0), steps_of(deal((2, 5))))
+    for weights, rows, is_nccl in ranks(2, "nccl").run(fit, strategy):
+        assert_same(weights, want)
+        assert rows == 14 and is_nccl
