@@ -1,13 +1,18 @@
 """Sharded tables and sharded optimizers under the Trainer."""
 
+import os
+import sys
 import time
 import warnings
 from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
@@ -356,34 +361,74 @@ def test_what_cannot_be_right_is_refused(ranks, arguments, words):
     assert all(words in message for message in ranks(2).errors(fit_refused, *arguments))
 
 
-def slow_rows(rows):
-    time.sleep(0.1 * rank())
-    return torch.tensor(rows)
+class Clock:
+    """Stands in for `time.perf_counter`. Time passes when any rank says so, whatever the machine's speed."""
+
+    def __init__(self, path):
+        self.seconds, self.readings = np.memmap(path, np.float64, "r+"), 0
+
+    def __call__(self):
+        self.readings += 1  # a microsecond each, or a wait that spins for a while would spin for ever
+        return float(self.seconds[0]) + 1e-6 * self.readings
+
+    def advance(self, seconds):
+        self.seconds[0] += seconds
 
 
-def profile():
+@pytest.fixture
+def clock_file(tmp_path):
+    np.zeros(1).tofile(tmp_path / "clock")
+    return tmp_path / "clock"
+
+
+def wait_until_blocked(pid):
+    """A process that only lacks a core is in state R, and one that lacks the GIL is not in state S for long."""
+    times_asleep = 0
+    while times_asleep < 5:
+        time.sleep(0.01)
+        state = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+        times_asleep = times_asleep + 1 if state == "S" else 0
+
+
+def profile(clock_file):
+    clock, pids = Clock(clock_file), [None, None]
+    dist.all_gather_object(pids, os.getpid())
+
+    def slow_rows(rows):
+        if rank() == 1:
+            wait_until_blocked(pids[0])
+            clock.advance(0.1)
+        return torch.tensor(rows)
+
     job = trainer({"bucket_size_mb": 25}, callbacks=(profiler := StepProfiler()), max_epochs=1)
-    with torch.profiler.profile() as trace:
+    with torch.profiler.profile() as trace, mock.patch("time.perf_counter", clock):
         job.fit(Validated(), DataLoader(range(16), 2, collate_fn=slow_rows))
     return profiler.verdict, profiler.means, set(job.callback_metrics), {event.name for event in trace.events()}
 
 
-def test_the_profiler_names_the_slow_rank_and_its_cause(ranks):
-    verdict, (first, second), keys, events = ranks(2).run(profile)[0]
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_profiler_names_the_slow_rank_and_its_cause(ranks, clock_file):
+    verdict, (first, second), keys, events = ranks(2).run(profile, clock_file)[0]
     assert "rank 1 is the slowest" in verdict and "Data loading holds the run back" in verdict
-    assert first["wait_ms"] > 50 and second["data_ms"] > 100
+    assert first["wait_ms"] > 50 and 101 > second["data_ms"] > 100
     assert first["sent_bytes"] == sum(one.nbytes for one in Validated().parameters())
     assert {"profile/compute_ms", "profile/sync_ms"} <= keys and "ddpx: pack bucket 0" in events
 
 
-class SlowHook(Validated):
-    def on_train_batch_end(self, *_):
-        time.sleep(0.05)
+def test_the_profiler_counts_hooks_as_computing(clock_file):
+    clock, model = Clock(clock_file), Validated()
+    model.on_train_batch_end = lambda *_: clock.advance(0.05)
 
+    def slow_rows(rows):
+        clock.advance(0.01)
+        return torch.tensor(rows)
 
-def test_the_profiler_counts_hooks_as_computing():
-    trainer("auto", callbacks=(profiler := StepProfiler()), max_epochs=1).fit(SlowHook(), DataLoader(range(4)))
-    assert profiler.means[0]["compute_ms"] > 30 > profiler.means[0]["data_ms"] > 0
+    job = trainer("auto", callbacks=(profiler := StepProfiler()), max_epochs=1)
+    with mock.patch("time.perf_counter", clock):
+        job.fit(model, DataLoader(range(40), collate_fn=slow_rows))
+    # A callback's hook runs before the module's, so each counts toward the next step, and the last toward none.
+    assert profiler.means[0]["compute_ms"] == pytest.approx(50, abs=2)
+    assert profiler.means[0]["data_ms"] == pytest.approx(10, abs=0.1)
 
 
 def keep_the_optimizer(size, second, folder):
