@@ -1,25 +1,39 @@
-"""Runs `python -m module` in a real process that has torch and Lightning loaded already, which saves seconds."""
+"""Runs Python programs in real processes that have torch and Lightning loaded already, which saves seconds each."""
 
 import atexit
+import ctypes
+import gc
 import os
+import pickle
 import resource
 import runpy
 import signal
+import subprocess
 import sys
+import tempfile
 import traceback
+from pathlib import Path
 
 import torch
+from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
 
 from tests.ranks import CONTEXT
 
+NO_SPARES = "DDPX_TEST_NO_SPARES"  # with this variable set, whatever a program starts is a new interpreter
+_SPARES = 2
+
 
 class Program:
-    """Like `subprocess.Popen`, in a session of its own, with all its output in the file `log`."""
+    """Like `subprocess.Popen([sys.executable, *arguments])`, in a session of its own, with all its output in `log`.
 
-    def __init__(self, module, arguments, cwd, log, environment=None):
+    `host` names a network namespace to run in.
+    """
+
+    def __init__(self, arguments, cwd, log, environment=None, host=None):
         log.touch()
-        state = str(cwd), str(log), os.environ | (environment or {}), resource.getrlimit(resource.RLIMIT_FSIZE)
-        self._process = CONTEXT.Process(target=_be, args=(module, list(map(str, arguments)), *state))
+        command = list(map(str, arguments)), str(cwd), os.environ | (environment or {})
+        file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
+        self._process = CONTEXT.Process(target=_be, args=(command, str(log), file_limit, host))
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill
 
@@ -28,22 +42,116 @@ class Program:
         return self._process.exitcode
 
 
-def _be(module, arguments, cwd, log, environment, file_limit):
+def run_python(arguments, cwd, environment=None):
+    """The exit status, and everything that the program printed."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
+        status = Program(arguments, cwd, log, environment).wait()
+        return status, log.read_text()
+
+
+def output_of(arguments, cwd):
+    status, output = run_python(arguments, cwd)
+    assert status == 0, output
+    return output
+
+
+def _be(command, log, file_limit, host):
+    gc.freeze()  # or the collector would copy every page that is shared with the server
     os.setsid()
-    os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(environment)
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
     resource.setrlimit(resource.RLIMIT_FSIZE, file_limit)
+    if host is not None:
+        _enter_network_namespace(host)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
-    sys.argv[1:] = arguments
+    _run(*command)
+
+
+def _enter_network_namespace(name):
+    with Path("/var/run/netns", name).open() as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+            raise OSError(ctypes.get_errno(), f"cannot enter the network namespace {name}")
+
+
+def _run(arguments, cwd, environment):
+    """Do what `python *arguments` does, and exit."""
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    rank_zero_only.rank = _get_rank() or 0  # Lightning reads it on import
+    if NO_SPARES not in environment and "LOCAL_RANK" not in environment:
+        for _ in range(_SPARES):
+            _Popen.fork_a_spare()
+        subprocess.Popen = _Popen
+
+    status = 0
     try:
-        runpy.run_module(module, run_name="__main__", alter_sys=True)
-    except (Exception, KeyboardInterrupt):
+        _run_main([argument for argument in arguments if argument != "-u"])
+    except SystemExit as stop:
+        status = stop.code or 0
+        if not isinstance(status, int):
+            print(status, file=sys.stderr)
+            status = 1
+    except BaseException:
         traceback.print_exc()
-        sys.exit(1)
-    finally:
-        atexit._run_exitfuncs()  # multiprocessing would skip them
+        status = 1
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+def _run_main(arguments):
+    if arguments[0] == "-m":
+        sys.argv[:] = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    else:
+        sys.argv[:] = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+class _Popen(subprocess.Popen):
+    """Gives a launcher's Python command to a child that was forked before the program began, in place of an exec.
+
+    The launcher's own code all runs, and the rank is its real child, to be watched, signalled and killed.
+    """
+
+    spares = ()
+
+    @classmethod
+    def fork_a_spare(cls):
+        theirs, ours = os.pipe()
+        if pid := os.fork():
+            os.close(theirs)
+            cls.spares += ((pid, ours),)
+            return
+        for pipe in (ours, *(pipe for _, pipe in cls.spares)):
+            os.close(pipe)
+        cls.spares = ()
+        with os.fdopen(theirs, "rb") as pipe:
+            order = pipe.read()
+        if not order:  # the program has ended without a use for it
+            os._exit(0)
+        command, new_session = pickle.loads(order)
+        if new_session:
+            os.setsid()
+        _run(*command)
+
+    def __init__(self, args, *rest, **options):
+        given = {name for name, value in options.items() if value is not None}
+        self._is_plain = not rest and given <= {"cwd", "env", "start_new_session"}
+        self._new_session = options.get("start_new_session", False)
+        super().__init__(args, *rest, **options)
+
+    def _execute_child(self, args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest):
+        if not (_Popen.spares and self._is_plain and args[0] == sys.executable):
+            super()._execute_child(args, executable, preexec_fn, close_fds, pass_fds, cwd, env, *rest)
+            return
+        (self.pid, descriptor), _Popen.spares = _Popen.spares[0], _Popen.spares[1:]
+        self._child_created = True
+        command = list(map(str, args[1:])), cwd or Path.cwd(), dict(os.environ if env is None else env)
+        with os.fdopen(descriptor, "wb") as pipe:
+            pickle.dump((command, self._new_session), pipe)

@@ -1,5 +1,6 @@
 """Real ranks that many tests share, since starting them costs seconds."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,14 +12,17 @@ import torch
 import torch.distributed as dist
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["lightning_ddpx", "pytest"])
+CONTEXT.set_forkserver_preload(
+    ["lightning_ddpx", "torch._dynamo", "pytest", "hypothesis", "hydra", "matplotlib.figure"]
+)
 TIMEOUT_SECONDS = int(os.environ.get("DDPX_TEST_TIMEOUT", 60))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port in TIME_WAIT. For a minute the system gives it to no other test, yet a server that names it can bind."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
 
 
 def rank():
@@ -75,6 +79,7 @@ class Ranks:
 
 
 def _serve(rank, size, port, backend, pipe):
+    gc.freeze()  # or the collector would copy every page that is shared with the server
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     torch.set_num_threads(1)

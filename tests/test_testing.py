@@ -1,3 +1,6 @@
+import os
+import subprocess
+
 import lightning as L
 import pytest
 import torch
@@ -8,8 +11,20 @@ from torch import nn
 from lightning_ddpx import ContrastiveModule
 from lightning_ddpx.testing import assert_matches_single_process
 from tests.oracles import randn
+from tests.programs import NO_SPARES, run_python
 
 BATCH = {"a": randn(8, 5).float(), "b": randn(8, 5, seed=1).float()}
+
+
+@pytest.fixture(autouse=True)
+def _with_torch_loaded(monkeypatch):
+    """The check starts a program of its own. In the Barlow Twins example that is a new interpreter."""
+
+    def run(command, env, **_):
+        return subprocess.CompletedProcess(command, *run_python(command[1:], ".", env))
+
+    if NO_SPARES not in os.environ:
+        monkeypatch.setattr(subprocess, "run", run)
 
 
 class SliceOnly(L.LightningModule):

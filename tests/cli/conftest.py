@@ -3,7 +3,6 @@ import io
 import json
 import os
 import sys
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
@@ -16,7 +15,7 @@ from lightning.pytorch import Trainer
 from lightning_ddpx.cli import main
 from lightning_ddpx.meds import write_synthetic_cohort
 from tests.meds.folders import private_cache  # noqa: F401
-from tests.programs import Program
+from tests.programs import run_python
 
 OWN_CONFIGS = ["--config-dir", Path(__file__).parent / "own_configs"]
 
@@ -41,9 +40,7 @@ class Run:
 
 def command(cwd, *arguments, fails=False):
     """Everything that the command prints, in a process of its own."""
-    with tempfile.TemporaryDirectory() as folder:
-        status = Program("lightning_ddpx", arguments, cwd, log := Path(folder, "log")).wait()
-        output = log.read_text()
+    status, output = run_python(["-m", "lightning_ddpx", *arguments], cwd)
     assert bool(status) == fails, output
     return output
 

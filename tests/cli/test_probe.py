@@ -1,12 +1,12 @@
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import polars as pl
 import pytest
 from sklearn.metrics import roc_auc_score
+
+from tests.programs import output_of
 
 QUICK = ["probe.fractions=[0.2,1]", "probe.draws=2", "probe.inverse_penalties=[0.01,1]", "probe.resamples=50"]
 
@@ -77,6 +77,5 @@ def test_the_untrained_baseline_is_the_encoder_that_training_began_with(probe, r
 
 def test_the_fine_tuning_example_learns(pretrained, labelled, tmp_path):
     example = Path(__file__).parents[2] / "examples" / "meds_finetuning.py"
-    line = [sys.executable, example, pretrained.checkpoint_path, *labelled]
-    output = subprocess.check_output(line, cwd=tmp_path, text=True)
+    output = output_of([example, pretrained.checkpoint_path, *labelled], tmp_path)
     assert float(output.rpartition("tuning_auroc:")[2]) > 0.65

@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 from datetime import datetime, timedelta
+from multiprocessing import forkserver
 from pathlib import Path
 
 import polars as pl
@@ -42,6 +43,7 @@ def write_labels(folder, rows):
 @contextlib.contextmanager
 def disk_of(size):
     """Writes past `size` bytes of a file fail half done, as on a full disk, here and in the processes started."""
+    forkserver.ensure_running()  # started in here, it would hand the limit on to later tests
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
     try:

@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, PooledEncoder, Vocabulary, warmup_cosine
+from tests.programs import output_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -126,5 +125,5 @@ def test_testing_scores_the_held_out_split(cohort):
 
 def test_the_example_learns(tmp_path):
     example = Path(__file__).parents[2] / "examples" / "meds_pretraining.py"
-    output = subprocess.check_output([sys.executable, example], cwd=tmp_path, text=True)
+    output = output_of([example], tmp_path)
     assert float(output.rpartition("val_recall_at_10:")[2]) > 0.5  # chance is 0.08

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from tests.oracles import assert_same
-from tests.programs import Program
+from tests.programs import NO_SPARES, Program
 from tests.ranks import free_port
 from tests.trainer.jobs import Regression, in_batches, train_alone
 
@@ -20,18 +20,22 @@ ROOT = Path(__file__).parent.parent.parent
 
 
 class Launch(contextlib.AbstractContextManager):
-    def __init__(self, folder, before=(), python=(), environment=None, cold=False, **settings):
+    """`python` goes before the script's name, `host` is a network namespace, and `cold` starts new interpreters."""
+
+    def __init__(self, folder, host=None, python=(), environment=None, cold=False, **settings):
         self.folder, self.log = folder, folder / f"output {len(list(folder.glob('output *')))}"
-        module, *arguments = "tests.trainer.script", folder, json.dumps(settings)
+        arguments = [*python, "-m", "tests.trainer.script", folder, json.dumps(settings)]
         variables = {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        if not (before or python or environment or cold):
-            self.process = Program(module, arguments, ROOT, self.log, variables)
+        variables |= environment or {}
+        if not cold and NO_SPARES not in os.environ:
+            self.process = Program(arguments, ROOT, self.log, variables, host)
             return
+        before = [] if host is None else ["ip", "netns", "exec", host]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*before, sys.executable, *python, "-m", module, *arguments],
+                [*before, sys.executable, *arguments],
                 cwd=ROOT,
-                env=os.environ | variables | (environment or {}),
+                env=os.environ | variables,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -67,13 +71,14 @@ class Launch(contextlib.AbstractContextManager):
             time.sleep(0.1)
 
     def living(self):
-        """The processes that carry this job's folder in their command line, or share its session."""
+        """The processes that carry this job's folder in their command line, share its session, or write to its log."""
         found = []
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 state, _, _, session = (folder / "stat").read_text().rpartition(")")[2].split()[:4]
                 ours = self.process.pid in (int(folder.name), int(session))
                 ours = ours or f"\0{self.folder}\0" in (folder / "cmdline").read_text()
+                ours = ours or (folder / "fd/1").readlink() == self.log.resolve()
                 if ours and state != "Z":
                     found.append(int(folder.name))
         return found

@@ -90,7 +90,7 @@ def test_a_signal_leaves_no_process(tmp_path, number, target, settings):
 
 
 def test_ranks_that_are_still_starting_end_with_their_launcher(tmp_path):
-    with Launch(tmp_path) as job:
+    with Launch(tmp_path, cold=True) as job:
         job.wait_for(lambda: len(job.living()) > 1, 120)
         job.process.kill()
         job.ends_within(60)

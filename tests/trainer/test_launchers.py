@@ -18,7 +18,9 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
 
 
-@pytest.mark.parametrize("strategy", ["ddpx", "ddpx_spawn", "ddpx_fork", "ddpx_notebook"])
+@pytest.mark.parametrize(
+    "strategy", ["ddpx", pytest.param("ddpx_spawn", marks=pytest.mark.full), "ddpx_fork", "ddpx_notebook"]
+)
 def test_each_name_trains_and_predicts_and_ends_quietly(tmp_path, strategy):
     with Launch(tmp_path, cold=strategy == "ddpx", strategy=strategy, predict=True) as job:
         assert job.ends_within(120) == 0, job.output
@@ -33,6 +35,7 @@ def test_each_name_trains_and_predicts_and_ends_quietly(tmp_path, strategy):
 def test_a_table_is_split_in_the_ranks_and_comes_back_whole(tmp_path, method):
     with Launch(tmp_path, strategy={"start_method": method, "shard_optimizer": True}, table=True, predict=True) as job:
         assert job.ends_within(120) == 0, job.output
+        assert "backend=shm" in job.output and "TCPStore" not in job.output
     assert [(tmp_path / f"rows {rank}").read_text() for rank in range(2)] == ["4", "3"]
     model = Regression(0)
     model.table = nn.Embedding.from_pretrained(DistEmbedding(shape=(7, 1)).get_local_tensor(), freeze=False)
@@ -42,7 +45,7 @@ def test_a_table_is_split_in_the_ranks_and_comes_back_whole(tmp_path, method):
 
 
 def test_torchrun(tmp_path):
-    with Launch(tmp_path, python=[*TORCHRUN, f"--master-port={free_port()}"]) as job:
+    with Launch(tmp_path, cold=True, python=[*TORCHRUN, f"--master-port={free_port()}"]) as job:
         assert job.ends_within(120) == 0, job.output
     assert_trained(tmp_path, [0, 1])
 
@@ -109,7 +112,7 @@ def on_hosts(stack, hosts, folder, **settings):
         stack.enter_context(
             Launch(
                 folder,
-                before=["ip", "netns", "exec", name],
+                host=name,
                 python=[
                     *TORCHRUN,
                     "--nnodes=2",
