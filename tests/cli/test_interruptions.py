@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from tests.cli.conftest import OWN_CONFIGS, Run, command, command_here
 from tests.cli.test_runs import assert_same_result
 from tests.meds.folders import disk_of
+from tests.programs import run_python
 
 
 @pytest.mark.parametrize("sharded", ["false", "true"])
@@ -32,11 +33,23 @@ def test_parts_of_any_kind_of_length_add_up_to_one_run(run, exact):
 
 
 @pytest.mark.parametrize("step", [1, 5])
-def test_sigterm_on_one_rank_is_no_success(run, exact, step):
+def test_sigterm_on_one_device_is_no_success(run, exact, step):
     with pytest.raises(SystemExit) as stop:
         kill = f"trainer.callbacks={{_target_:own_parts.Kill,step:{step},name:SIGTERM}}"
         run(*OWN_CONFIGS, *exact, "trainer.devices=1", "model.encoder.width=8", kill)
     assert stop.value.code == 143
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("step", [1, 5])  # within an epoch, and the run's last
+def test_sigterm_on_one_of_two_ranks_stops_both_after_that_step_and_is_no_success(tmp_path, exact, step, rank):
+    terminate = f"trainer.callbacks={{_target_:own_parts.Terminate,step:{step},rank:{rank}}}"
+    settings = [*exact, "trainer.devices=2", "model.encoder.width=8", terminate, "output_dir=run"]
+    status, output = run_python(["-m", "lightning_ddpx", *OWN_CONFIGS, *settings], tmp_path)
+    assert status == 143 and "Traceback" not in output, output
+    stops = sorted(path.name for path in tmp_path.glob("rank *"))
+    assert stops == [f"rank {number}, step {step + 1}, SIGTERMException" for number in range(2)]
+    assert not (tmp_path / "run/summary.json").exists()
 
 
 def test_divergence_on_one_rank_ends_all_and_spares_the_checkpoint(run, exact):

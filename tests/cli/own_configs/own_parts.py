@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 from lightning.pytorch import Callback
 from torch import nn
@@ -34,6 +35,22 @@ class Kill(Callback):
     def on_before_optimizer_step(self, trainer, *_):
         if trainer.global_step == self.step:
             os.kill(os.getpid(), self.signal)
+
+
+class Terminate(Kill):
+    """SIGTERM for one rank. Each rank leaves a file whose name says where and why it stopped."""
+
+    def __init__(self, step, rank):
+        super().__init__(step, "SIGTERM")
+        self.rank = rank
+
+    def on_before_optimizer_step(self, trainer, *_):
+        if trainer.global_rank == self.rank:
+            super().on_before_optimizer_step(trainer)
+
+    def on_exception(self, trainer, module, exception):
+        Path(f"rank {trainer.global_rank}, step {trainer.global_step}, {type(exception).__name__}").touch()
+        trainer.strategy.barrier()  # all ranks are still there, as a last checkpoint needs
 
 
 class Spoil(Callback):
