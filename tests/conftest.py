@@ -1,21 +1,47 @@
 import functools
+import gc
+import os
 import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.programs import NO_SPARES
 from tests.ranks import Ranks
+from tests.rotation import mark_rotated_cases
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # other tests run beside this one
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests that are marked full")
+
+
+def pytest_configure(config):
+    if config.getoption("full"):
+        os.environ[NO_SPARES] = "1"
+
+
+def pytest_xdist_auto_num_workers(config):
+    """Three keep two cores busy, since many tests only wait. A selection would not repay their start."""
+    is_selection = config.args_source == config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
+    return 0 if is_selection else 3
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k and -m select, so that they do not change what is rotated
+def pytest_collection_modifyitems(config, items):
+    mark_rotated_cases(items)
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     for item in items:
         if marker := item.get_closest_marker("gpu"):
             needed = marker.kwargs.get("count", 1)
             item.add_marker(pytest.mark.skipif(torch.cuda.device_count() < needed, reason=f"needs {needed} GPU(s)"))
+    gc.freeze()  # a collection would walk all of torch each time
 
 
 @pytest.fixture(scope="session")

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import multiprocessing
 import os
 import pickle
 import resource
@@ -15,7 +16,6 @@ import traceback
 from pathlib import Path
 
 import torch
-from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only
 
 from tests.ranks import CONTEXT
 
@@ -66,6 +66,7 @@ def _be(command, log, file_limit, host):
     if host is not None:
         _enter_network_namespace(host)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    multiprocessing.set_start_method(None, force=True)  # or loader workers would each need a server of their own
     torch.set_num_threads(1)
     _run(*command)
 
@@ -78,6 +79,8 @@ def _enter_network_namespace(name):
 
 def _run(arguments, cwd, environment):
     """Do what `python *arguments` does, and exit."""
+    from lightning.fabric.utilities.rank_zero import _get_rank, rank_zero_only  # xdist's own process needs no Lightning
+
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

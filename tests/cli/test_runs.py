@@ -76,19 +76,29 @@ def test_three_ranks_with_an_empty_one_equal_one_rank(run, exact, one_rank, smal
     assert files == {path: path.stat().st_mtime_ns for path in small_cohort.rglob("*")}
 
 
-def test_a_run_stopped_within_an_epoch_resumes_on_other_ranks(run, exact, one_rank):
+@pytest.mark.parametrize("method", ["popen", pytest.param("spawn", marks=pytest.mark.full)])
+def test_a_run_stopped_within_an_epoch_resumes_on_other_ranks(run, exact, one_rank, method):
     stopped = run(*exact, "trainer.devices=1", "trainer.max_steps=4", "model.scheduler.total_steps=6")
     assert stopped.checkpoint["global_step"] == 4
     resumed = run(
         *exact,
         "model.scheduler.total_steps=6",
-        "strategy.start_method=spawn",
+        f"strategy.start_method={method}",
         "strategy.backend=gloo",
         f"ckpt_path='{stopped.checkpoint_path}'",
     )
     assert_same_result(resumed, one_rank)
     assert (resumed.summary["backend"], resumed.summary["world_size"]) == ("gloo", 2)
     assert resumed.summary["before"]["val_loss"] == pytest.approx(stopped.summary["val_loss"], abs=1e-6)
+
+
+def test_spawned_ranks_resume_and_report(run, exact, one_rank):
+    settings = [*exact, "model.scheduler.total_steps=6"]
+    stopped = run(*settings, "trainer.devices=1", "trainer.max_steps=4")
+    settings += ["strategy.start_method=spawn", "trainer.limit_val_batches=0"]  # each validation would spawn again
+    resumed = run(*settings, f"ckpt_path='{stopped.checkpoint_path}'")
+    torch.testing.assert_close(resumed.checkpoint["state_dict"], one_rank.checkpoint["state_dict"], rtol=0, atol=1e-9)
+    assert [resumed.summary[key] for key in ("backend", "world_size", "global_step")] == ["shm", 2, 6]
 
 
 def test_a_checkpoint_holds_its_vocabulary_and_config(one_rank):

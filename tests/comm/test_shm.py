@@ -1,7 +1,7 @@
-import os
 import socket
 import struct
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +34,7 @@ def average_buffers(dtype, background, lent=False):
     return [buffer.tensor.clone() for buffer in buffers]
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize("size", [2, 3, 5])
 @pytest.mark.parametrize(
     ("dtype", "background"),
@@ -98,7 +99,7 @@ def what_is_open():
 
 
 def test_nothing_can_be_attached_to_and_nothing_is_left_after_a_kill():
-    before, job = set(os.listdir("/dev/shm")), Ranks(2)  # noqa: PTH208
+    before, job = set(Path("/dev/shm").iterdir()), Ranks(2)
     results = job.run(what_is_open)
     job.stop()
     names = {name for *_, names in results for name in names if "lightning_ddpx" in name}
@@ -106,4 +107,8 @@ def test_nothing_can_be_attached_to_and_nothing_is_left_after_a_kill():
         assert not files and not listening
         assert mappings and all("/memfd:" in line and "(deleted)" in line for line in mappings)
     assert names and not any(name in Path("/proc/net/unix").read_text() for name in names)
-    assert set(os.listdir("/dev/shm")) <= before  # noqa: PTH208
+    # Tests that run beside this one have files there for a while. One left by the killed ranks would stay.
+    new, deadline = set(Path("/dev/shm").iterdir()) - before, time.monotonic() + 240
+    while any(path.exists() for path in new):
+        assert time.monotonic() < deadline, new
+        time.sleep(0.1)

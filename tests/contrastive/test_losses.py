@@ -61,6 +61,7 @@ def step_on_ranks(kind, counts, extras, options):
         return loss.detach(), gradients(model.module)
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize("mode", ["overlapped", "synchronous"])
 @pytest.mark.parametrize("extras", [False, True])
 @pytest.mark.parametrize("counts", [(5, 5), (0, 7), (4, 0, 9), (1, 6, 2), (0, 1, 0)])

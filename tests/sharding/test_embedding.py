@@ -33,6 +33,7 @@ def look_up(backend, layout, source, sparse, ids=None):
     return [rows.detach() for rows in found], table.weight.grad.to_dense(), table.get_local_tensor(), table.state_dict()
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("source", [TABLE, TABLE[:, 0]], ids=["2-d", "1-d"])
 @pytest.mark.parametrize("layout", LAYOUTS)

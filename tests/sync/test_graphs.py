@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_ddpx import DistributedDataParallel, all_gather_with_grad
 from tests.oracles import assert_same, gradients, randn
 from tests.ranks import rank
+from tests.rotation import seeds
 
 BLOCKS, STEPS = 6, 4
 
@@ -115,7 +116,7 @@ def head(call, features, route):
     return (features.sin().sum() + 1) * (call(torch.ones(1, 4), route) * 1).sum() / 4
 
 
-@pytest.mark.parametrize("seed", range(160))
+@pytest.mark.parametrize("seed", seeds(160, usual=32))
 def test_any_graph_gives_the_gradients_of_one_process(ranks, float64, seed):
     size, gathers, steps, _ = draw_job(seed)
     torch.manual_seed(0)

@@ -6,9 +6,17 @@ def _in_float64(float64):
     pass
 
 
-@pytest.fixture(
-    params=[("auto", "synchronous"), ("auto", "overlapped"), ("gloo", "synchronous"), ("gloo", "overlapped")],
-    ids="-".join,
-)
-def options(request):
-    return dict(zip(("backend", "grad_sync"), request.param, strict=True))
+@pytest.fixture(params=["auto", "gloo"])
+def backend_option(request):
+    return request.param
+
+
+@pytest.fixture(params=["synchronous", "overlapped"])
+def grad_sync_option(request):
+    return request.param
+
+
+@pytest.fixture
+def options(backend_option, grad_sync_option):
+    """From two fixtures, so that each is an axis of its own for `rotate`."""
+    return {"backend": backend_option, "grad_sync": grad_sync_option}

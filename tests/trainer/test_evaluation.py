@@ -70,6 +70,7 @@ def evaluate(stage, source, backend):
     return scores, model.kept, sorted(model.everyones), sorted(model.gathered)
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize("stage", ["validate", "test"])
 @pytest.mark.parametrize(("size", "source"), [(2, 5), (3, 2), (3, 7), (3, -7), (3, 12), (2, (0, 3)), (3, (1, 4, 0))])
 def test_scores_are_those_of_one_process(ranks, backend, stage, size, source):

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from tests.programs import NO_SPARES
 from tests.trainer.launch import Launch, assert_trained
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -90,7 +91,7 @@ def test_a_signal_leaves_no_process(tmp_path, number, target, settings):
 
 
 def test_ranks_that_are_still_starting_end_with_their_launcher(tmp_path):
-    with Launch(tmp_path, cold=True) as job:
+    with Launch(tmp_path, environment={NO_SPARES: "1"}) as job:
         job.wait_for(lambda: len(job.living()) > 1, 120)
         job.process.kill()
         job.ends_within(60)

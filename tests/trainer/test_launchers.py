@@ -45,7 +45,7 @@ def test_a_table_is_split_in_the_ranks_and_comes_back_whole(tmp_path, method):
 
 
 def test_torchrun(tmp_path):
-    with Launch(tmp_path, cold=True, python=[*TORCHRUN, f"--master-port={free_port()}"]) as job:
+    with Launch(tmp_path, python=[*TORCHRUN, f"--master-port={free_port()}"]) as job:
         assert job.ends_within(120) == 0, job.output
     assert_trained(tmp_path, [0, 1])
 

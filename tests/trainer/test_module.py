@@ -47,6 +47,7 @@ def fit_alone(train, val):
     return weights, {f"val_{name}": value for name, value in scores.items()}
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize("micro_batch_size", [None, 3])
 @pytest.mark.parametrize(("size", "train", "val"), [(1, 29, 17), (2, 31, 13), (3, 26, 2), (3, 34, 25)])
 def test_it_trains_and_scores_as_one_process(ranks, options, size, train, val, micro_batch_size):

@@ -70,6 +70,7 @@ def with_optimizer(optimizer, **more):
     return partial(dict, optimizer=optimizer, **more)
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize(
     ("strategy", "layout", "more"),
     [
@@ -99,6 +100,7 @@ def fit_with_lone_gradients(*args, **more):
         return fit(*args, **more)
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize("more", [{}, {"accumulate_grad_batches": 3}, {"gradient_clip_val": 0.2}])
 def test_large_gradients_reach_their_owners(ranks, options, more):
     more = more | {"make": with_optimizer(plain_sgd)}
@@ -120,6 +122,7 @@ def fit_unevenly(strategy, sparse, accumulate):
     return model.state_dict()
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize(("strategy", "sparse", "accumulate"), [({}, False, 1), ({}, True, 2), (SHARDED, False, 2)])
 def test_ranks_without_a_batch_or_a_loss_still_serve_and_train_their_rows(ranks, options, strategy, sparse, accumulate):
     def loss(model, index, batches):
@@ -153,6 +156,7 @@ def fit_choosily(strategy, accumulate):
     return model.state_dict()
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_ranks_may_look_up_different_numbers_of_times(ranks, options, accumulate):
     def loss(model, index, batches):

@@ -11,6 +11,7 @@ from torchmetrics import MeanSquaredError, SumMetric
 
 from lightning_ddpx import ClipLoss, GatherMixin, all_gather_with_grad
 from tests.oracles import assert_same, dense_loss
+from tests.rotation import seeds
 from tests.trainer.jobs import Regression, X, Y, deal, mean_of_ranks, own, steps_of, train_alone, trainer
 
 HANDS = [(3, 5), (0, 3), (4, 0, 2), (1, 2, 5)]
@@ -34,6 +35,7 @@ def fit(kind, counts, options, sized=False, **more):
     return model.state_dict()
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize(("sized", "accumulate"), [(False, 1), (False, 3), (True, 2)])
 @pytest.mark.parametrize("counts", HANDS)
 def test_every_batch_is_trained_on(ranks, options, counts, sized, accumulate):
@@ -44,6 +46,7 @@ def test_every_batch_is_trained_on(ranks, options, counts, sized, accumulate):
     assert_same(got, [want] * len(counts))
 
 
+@pytest.mark.rotate
 @pytest.mark.parametrize("counts", HANDS)
 def test_manual_optimization_too(ranks, options, counts):
     want = train_alone(Regression(0), steps_of(deal(counts)), clip=0.5)
@@ -96,7 +99,7 @@ def fit_entangled(seed):
     return dict(model.named_parameters()), dict(model.named_buffers()), float(job.callback_metrics.get("rows_epoch", 0))
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", seeds(40, usual=12))
 def test_any_pattern_of_dry_ranks_and_missing_losses_trains_as_one_process(ranks, seed):
     counts, fates, _, accumulate = draw_job(seed)
     model, seen, skipped = Entangled(seed=0), [], []
