@@ -22,7 +22,8 @@ GLOO = {"backend": "gloo"}
         ({"faults": {1: "explode", 0: "stall"}}, ["rank 1 raised ValueError: the kettle is empty|Child process"]),
         ({"faults": {0: "explode", 1: "stall"}}, ["Rank 1 is ended: rank 0 raised ValueError", "in stall"]),
         ({"faults": {0: "die", 1: "stall"}}, ["Rank 1 is ended: rank 0"]),
-        ({"faults": {0: "die"}, "strategy": GLOO}, ["rank 0 has exited"]),
+        # The store dies with rank 0, and the message is that of the connection which is first seen to be closed.
+        ({"faults": {0: "die"}, "strategy": GLOO}, ["rank 0 has exited|rank 0, or the launcher that holds the job's"]),
         ({"faults": {1: "lone_barrier"}, "strategy": FORK}, ["rank 1 has entered torch.distributed.barrier"]),
         (
             {"faults": {1: "lone_stop"}, "strategy": FORK, "max_epochs": 3},
