@@ -26,9 +26,9 @@ def pytest_configure(config):
 
 
 def pytest_xdist_auto_num_workers(config):
-    """Three keep two cores busy, since many tests only wait. A selection would not repay their start."""
+    """One computes while the other waits for a fault. A selection would not repay the seconds of their start."""
     is_selection = config.args_source == config.ArgsSource.ARGS or config.option.keyword or config.option.markexpr
-    return 0 if is_selection else 3
+    return 0 if is_selection else 2
 
 
 @pytest.hookimpl(tryfirst=True)  # before -k and -m select, so that they do not change what is rotated

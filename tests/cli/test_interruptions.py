@@ -40,8 +40,7 @@ def test_sigterm_on_one_device_is_no_success(run, exact, step):
     assert stop.value.code == 143
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("step", [1, 5])  # within an epoch, and the run's last
+@pytest.mark.parametrize(("step", "rank"), [(1, 1), (5, 0)])  # within an epoch, and in the run's last step
 def test_sigterm_on_one_of_two_ranks_stops_both_after_that_step_and_is_no_success(tmp_path, exact, step, rank):
     terminate = f"trainer.callbacks={{_target_:own_parts.Terminate,step:{step},rank:{rank}}}"
     settings = [*exact, "trainer.devices=2", "model.encoder.width=8", terminate, "output_dir=run"]

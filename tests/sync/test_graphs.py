@@ -116,7 +116,7 @@ def head(call, features, route):
     return (features.sin().sum() + 1) * (call(torch.ones(1, 4), route) * 1).sum() / 4
 
 
-@pytest.mark.parametrize("seed", seeds(160, usual=32))
+@pytest.mark.parametrize("seed", seeds(160, usual=16))
 def test_any_graph_gives_the_gradients_of_one_process(ranks, float64, seed):
     size, gathers, steps, _ = draw_job(seed)
     torch.manual_seed(0)

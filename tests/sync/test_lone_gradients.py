@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 from torch import nn
 
+from lightning_ddpx.sync import heap
 from tests.oracles import assert_same, gradients, randn
 from tests.ranks import rank
 from tests.sync.test_wrapper import MODES, keep_gradients, sync_by_hand, sync_mixed, with_hook, wrapped
@@ -59,9 +60,9 @@ def test_gradients_that_share_memory_are_averaged_once(ranks, backend, mode):
 
 
 FAULTS = """
-import ctypes, resource
-from lightning_ddpx.sync.heap import keep_freed_memory
+import ctypes, resource, runpy, sys
 
+keep_freed_memory = runpy.run_path(sys.argv[1])["keep_freed_memory"]  # an import would load torch
 libc = ctypes.CDLL(None)
 libc.malloc.restype = ctypes.c_void_p
 
@@ -84,7 +85,7 @@ print(during, faults())
 @pytest.mark.parametrize("settings", [{}, {"MALLOC_TRIM_THRESHOLD_": "131072"}])
 def test_freed_memory_is_kept_only_for_a_time_and_never_against_a_users_setting(settings):
     environment = {key: value for key, value in os.environ.items() if not key.startswith(("MALLOC_", "GLIBC_"))}
-    output = subprocess.check_output([sys.executable, "-c", FAULTS], env=environment | settings)
+    output = subprocess.check_output([sys.executable, "-c", FAULTS, heap.__file__], env=environment | settings)
     during, after = map(int, output.split())
     assert after >= 32  # 128 MiB, even in huge pages
     assert (during < after / 4) == (not settings)

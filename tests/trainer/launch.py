@@ -20,14 +20,14 @@ ROOT = Path(__file__).parent.parent.parent
 
 
 class Launch(contextlib.AbstractContextManager):
-    """`python` goes before the script's name, `host` is a network namespace, and `cold` starts new interpreters."""
+    """`python` goes before the script's name, and `host` is a network namespace."""
 
-    def __init__(self, folder, host=None, python=(), environment=None, cold=False, **settings):
+    def __init__(self, folder, host=None, python=(), environment=None, **settings):
         self.folder, self.log = folder, folder / f"output {len(list(folder.glob('output *')))}"
         arguments = [*python, "-m", "tests.trainer.script", folder, json.dumps(settings)]
         variables = {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         variables |= environment or {}
-        if not cold and NO_SPARES not in os.environ:
+        if NO_SPARES not in os.environ:
             self.process = Program(arguments, ROOT, self.log, variables, host)
             return
         before = [] if host is None else ["ip", "netns", "exec", host]

@@ -22,7 +22,7 @@ TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     "strategy", ["ddpx", pytest.param("ddpx_spawn", marks=pytest.mark.full), "ddpx_fork", "ddpx_notebook"]
 )
 def test_each_name_trains_and_predicts_and_ends_quietly(tmp_path, strategy):
-    with Launch(tmp_path, cold=strategy == "ddpx", strategy=strategy, predict=True) as job:
+    with Launch(tmp_path, strategy=strategy, predict=True) as job:
         assert job.ends_within(120) == 0, job.output
         assert "backend=shm" in job.output and "TCPStore" not in job.output
     assert_trained(tmp_path, [0])

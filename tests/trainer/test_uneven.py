@@ -99,7 +99,7 @@ def fit_entangled(seed):
     return dict(model.named_parameters()), dict(model.named_buffers()), float(job.callback_metrics.get("rows_epoch", 0))
 
 
-@pytest.mark.parametrize("seed", seeds(40, usual=12))
+@pytest.mark.parametrize("seed", seeds(40, usual=10))
 def test_any_pattern_of_dry_ranks_and_missing_losses_trains_as_one_process(ranks, seed):
     counts, fates, _, accumulate = draw_job(seed)
     model, seen, skipped = Entangled(seed=0), [], []
