@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from lightning_ddpx.comm.reports import RankError
-from lightning_ddpx.comm.watchdog.monitor import GRACE_SECONDS
+from lightning_ddpx.comm.watchdog import monitor
 
 _LAUNCHER_PID = "LIGHTNING_DDPX_LAUNCHER_PID"
 
@@ -68,7 +68,7 @@ def describe_failure(rank: int, error: BaseException) -> str:
 
 def _reap(ranks: list[subprocess.Popen]) -> None:
     """Ranks end by themselves, unless they are stopped or hold the GIL."""
-    deadline = time.monotonic() + GRACE_SECONDS + 1
+    deadline = time.monotonic() + monitor.GRACE_SECONDS + 1
     for process in ranks:
         try:
             process.wait(max(deadline - time.monotonic(), 0))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.oracles import assert_same
+from tests.ranks import rank
 from tests.released import uses
 from tests.released.test_interface import RELEASES, each_release
 
@@ -60,6 +61,17 @@ def test_a_checkpoint_of_two_ranks_resumes_on_any_number(ranks, float64, release
     results += ranks(3).run(uses.resume, release / name, table, shard_optimizer=table)
     for got in results:
         assert_as_released(got, release, name)
+
+
+def add_up_ranks(path):
+    metric = torch.load(path, weights_only=False)
+    metric.update(rank() + 1)
+    return metric.compute().item()
+
+
+@each_release
+def test_a_metric_that_was_pickled_during_a_fit_still_syncs(ranks, release):
+    assert ranks(2).run(add_up_ranks, release / "metric_during_a_fit.pt") == [3, 3]
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torchmetrics import SumMetric
 
 import lightning_ddpx
 from lightning_ddpx import ClipLoss, DDPXStrategy, DistEmbedding, NTXentLoss, RetrievalMetrics, SigLipLoss, functional
@@ -98,6 +99,14 @@ def modules_of_one_process(vocabulary):
     yield "meds_encoder_transformer_plain", TripletTransformer(size, width=2, layers=1, heads=1)
 
 
+def pickle_during_a_fit(folder):
+    """The strategy has then replaced the metric's sync."""
+    model = Towers(optimizer=SGD)
+    model.total = SumMetric()
+    model.on_train_end = lambda: rank() or torch.save(model.total, folder.parent / "metric_during_a_fit.pt")
+    uses.fit(model, max_epochs=1)
+
+
 def pickle_on_ranks(folder):
     torch.manual_seed(0)
     wrapper = functional.to(nn.Sequential(nn.Linear(4, 3), nn.BatchNorm1d(3)), rank(), device="cpu")
@@ -108,6 +117,8 @@ def pickle_on_ranks(folder):
     if rank() == 0:
         torch.save(wrapper.module, folder / "sync_batch_norm.pt")
         torch.save(fitted, folder / "after_a_fit.pt")
+
+    pickle_during_a_fit(folder)
 
     # A table that has been split holds one rank's rows, and its cache another's.
     split = Towers(DistEmbedding(shape=(7, 3), cache_policy=2), optimizer=SGD)

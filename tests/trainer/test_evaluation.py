@@ -112,9 +112,8 @@ def test_several_loaders_some_too_short_for_a_rank(ranks, limit):
 
 
 class OutOfOrder(Regression):
-    read_at_once = 2
-
     def on_train_start(self):
+        self.read_at_once = []
         self.trainer.strategy._scope.log.values_travel_inline = self.inline  # if not, values travel as they do on a GPU
 
     def log_both(self, prefix, **options):
@@ -124,8 +123,9 @@ class OutOfOrder(Regression):
 
     def training_step(self, rows, index):
         self.log_both("step")
-        if self.inline:
-            self.read_at_once = self.trainer.callback_metrics["step apples"].item()
+        self.log("step count", 10.0 * self.global_step + 2 * rank(), sync_dist=True)
+        if self.global_step == 1:  # in the other steps, the values wait for the step's end
+            self.read_at_once.append(self.trainer.callback_metrics["step count"].item())
         return super().training_step(rows, index)
 
     def on_train_batch_end(self, *_):
@@ -148,7 +148,9 @@ def log_out_of_order(backend, on_data_plane):
 def test_synced_values_are_matched_by_key(ranks, backend, on_data_plane):
     names = ["step {}", "batch {}", "batch {}_step", "batch {}_epoch", "epoch {}"]
     want = {name.format(fruit): value for name in names for fruit, value in (("apples", 2), ("pears", 20))}
-    assert ranks(2).run(log_out_of_order, backend, on_data_plane) == [(want | {"only one": 5}, 2)] * 2
+    assert (
+        ranks(2).run(log_out_of_order, backend, on_data_plane) == [(want | {"only one": 5, "step count": 31}, [11])] * 2
+    )
 
 
 class Unsynced(Regression):

@@ -25,6 +25,7 @@ from tests.trainer.test_shards import SHARDED, Coded
 from tests.trainer.test_strategy import loader
 
 UNEVEN = deal((3, 1))
+GLOO = {"backend": "gloo"}
 
 
 def trained_evenly():
@@ -72,7 +73,7 @@ def fit_around_probes(options, inner):
     return fit_with_hook(probe, options), probes
 
 
-@pytest.mark.parametrize("inner", [{}, {"backend": "gloo"}])
+@pytest.mark.parametrize(("options", "inner"), [({}, {}), ({}, GLOO), (GLOO, {})])
 def test_a_hook_may_fit_with_another_trainer(ranks, options, inner):
     want = fit_without_hook(), [(trained_evenly(), 24.0, False)] * 3
     assert_same(ranks(2).run(fit_around_probes, options, inner), [want] * 2)
@@ -90,6 +91,7 @@ def fit_around_failures(options):
     return fit_with_hook(lambda _: fail_on_rank_one(), options)
 
 
+@pytest.mark.parametrize("options", [SHARDED, GLOO])
 def test_a_run_goes_on_after_one_inside_it_has_failed(ranks, options):
     assert_same(ranks(2).run(fit_around_failures, options), [fit_without_hook()] * 2)
 
@@ -141,7 +143,7 @@ def use_collectives_after_a_failure(options, folder):
     return gathered, word, strategy.reduce(mine, reduce_op="sum").item(), len(state)
 
 
-@pytest.mark.parametrize("options", [{}, {"backend": "gloo"}, SHARDED])
+@pytest.mark.parametrize("options", [GLOO, SHARDED])
 def test_collectives_and_checkpoints_span_the_ranks_after_a_caught_error(ranks, options, tmp_path):
     assert ranks(2).run(use_collectives_after_a_failure, options, tmp_path) == [([1, 2], "from 1", 3, 4)] * 2
 
@@ -196,9 +198,7 @@ def fit_in_new_groups(options, late_rank, fails):
     return weights
 
 
-@pytest.mark.parametrize(
-    ("options", "late_rank", "fails"), [({}, 0, False), ({}, 1, False), ({"backend": "gloo"}, 0, True)]
-)
+@pytest.mark.parametrize(("options", "late_rank", "fails"), [({}, 0, False), ({}, 1, False), (GLOO, 0, True)])
 def test_a_fit_may_follow_destroy_process_group(options, late_rank, fails):
     job = Ranks(2)
     weights = job.run(fit_in_new_groups, options, late_rank, fails)
@@ -207,7 +207,7 @@ def test_a_fit_may_follow_destroy_process_group(options, late_rank, fails):
 
 
 def set_up_before_a_model():
-    job = trainer({"backend": "gloo"})
+    job = trainer(GLOO)
     job.strategy.setup_environment()
     told = job.strategy.broadcast(rank() + 7), job.strategy.resolved_backend == "gloo"
     job.fit(model := Regression(), loader(2))

@@ -102,15 +102,16 @@ def fit_entangled(seed):
 @pytest.mark.parametrize("seed", seeds(40, usual=10))
 def test_any_pattern_of_dry_ranks_and_missing_losses_trains_as_one_process(ranks, seed):
     counts, fates, _, accumulate = draw_job(seed)
-    model, seen, skipped = Entangled(seed=0), [], []
+    model, seen = Entangled(seed=0), []
 
     def loss(model, index, batches):
         batches = {number: rows for number, rows in batches.items() if fates.get((index, number)) != "before"}
         seen.extend(map(len, batches.values()))
-        skipped.append(all((index, number) in fates for number in batches))
-        if skipped[-1]:
+        if not batches:
             return None
-        features = model.body(X[torch.cat(list(batches.values()))])
+        features = model.body(X[torch.cat(list(batches.values()))])  # it moves the statistics, with or without a loss
+        if all((index, number) in fates for number in batches):
+            return None
         parts = zip(batches, features.split(3), strict=True)
         losses = [model.own_loss(part, features) for number, part in parts if (index, number) not in fates]
         return torch.stack(losses).mean() + dense_loss(model.clip, features, features.roll(1, 1))
@@ -119,7 +120,7 @@ def test_any_pattern_of_dry_ranks_and_missing_losses_trains_as_one_process(ranks
     results = ranks(len(counts)).run(fit_entangled, seed)
     for parameters, buffers, rows in results:
         assert_same(parameters, dict(model.named_parameters()))
-        assert_same(buffers, results[0][1] if any(skipped) else dict(model.named_buffers()))
+        assert_same(buffers, dict(model.named_buffers()))
         assert rows == sum(seen) / 2
 
 
