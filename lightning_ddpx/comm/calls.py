@@ -78,7 +78,7 @@ def call_named(name: str) -> Call[Any]:
 
 @dataclass(slots=True)
 class Answers(Generic[Facts]):
-    """What the ranks said in one call. Ranks that only stood in have no entry."""
+    """What the ranks said in one call. Ranks that only stood in have no entry, and equal facts may be one object."""
 
     facts: dict[int, Facts]  # by rank, without the fillers if the call leaves them out
     with_fillers: dict[int, Facts]  # for checking arguments, which must fit on a filler too

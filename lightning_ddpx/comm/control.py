@@ -8,7 +8,7 @@ import pickle
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import torch
 
@@ -32,8 +32,6 @@ from lightning_ddpx.comm.reports import RankError, call_site, describe_mismatch
 if TYPE_CHECKING:
     from lightning_ddpx.comm.team import Team
 
-Receive = Callable[[], list[Any]]
-
 
 @dataclass(slots=True)
 class Started(Generic[Facts]):
@@ -46,6 +44,15 @@ class Started(Generic[Facts]):
     answers: Answers[Facts] | None = None
 
 
+class _Round(NamedTuple):
+    """One that this rank has begun."""
+
+    started: Started[Any]
+    message: Message
+    sent: bytes
+    receive: Callable[[], list[bytes]]
+
+
 class Control:
     def __init__(self, team: "Team") -> None:
         self.call = "the first collective call"  # the name of the last one entered
@@ -53,39 +60,31 @@ class Control:
         self.joint_calls = 0  # those that this rank has made, without requests
         self.is_waiting = False  # in a round
         self._team = team
-        self._open: tuple[Started[Any], Receive] | None = None
-
-    def exchange(self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None) -> Answers[Facts]:
-        """Enter `call` with the other ranks, and return what each has said."""
-        return self.finish(self.start(call, facts, detail))
+        self._open: _Round | None = None
 
     def start(
         self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None, members: tuple[int, ...] = ()
     ) -> Started[Facts]:
         """Send this rank's message, and do not wait. Until `finish`, only gradient buckets may use the data plane."""
         if self._open is not None:  # rounds end in the order in which they began
-            self.finish(self._open[0])
+            self.finish(self._open.started)
         self.joint_calls += not isinstance(call.idle, Request)
-        started = Started(call, call.pack(facts), detail, members)
+        started = Started(call, facts, detail, members)
         self._begin_round(started)
         return started
 
     def finish(self, started: Started[Facts]) -> Answers[Facts]:
         """Wait for the others. A call of theirs that must go first is served, and this one is then made again."""
         while started.answers is None:
-            chosen, answers = self._end_round()
-            if chosen.name == started.call.name and chosen.detail == started.detail:
-                started.answers = answers
-            else:
-                self._stand_in(chosen, answers)
+            started.answers = self._end_round()
+            if started.answers is None:
                 self._begin_round(started)
         return started.answers
 
     def follow(self) -> None:
         """Stand in for one round of a subgroup."""
         self._send(Started(_FOLLOW, None, None))
-        chosen, answers = self._end_round()
-        self._stand_in(chosen, answers)
+        self._end_round()
 
     def _begin_round(self, started: Started[Any]) -> None:
         team, world = self._team, self._team.world
@@ -95,65 +94,57 @@ class Control:
         self._send(started)
 
     def _send(self, started: Started[Any]) -> None:
-        self.call, self.is_waiting = started.call.name, True
+        team, call = self._team, started.call
+        self.call, self.is_waiting = call.name, True
         self.rounds += 1
-        step, reducer = self._team.step, self._team.overlapping
+        step, reducer = team.step, team.overlapping
         # A subgroup of only fillers keeps their rows, on which the user's code depends. No result of it counts.
-        is_left_out = step.is_filler and started.call.filler is Filler.LEFT_OUT and not step.has_only_fillers
-        message = Message(
-            name=started.call.name,
-            detail=started.detail,
-            is_idle=step.is_idle,
-            counts=not is_left_out,
-            buckets_sent=None if reducer is None else reducer.buckets_sent,
-            members=started.members,
-            facts=started.facts,
-        )
-        self._open = started, self._share(tuple(message))
+        counts = not step.is_filler or call.filler is Filler.COUNTS or step.has_only_fillers
+        buckets_sent = None if reducer is None else reducer.buckets_sent
+        facts = call.pack(started.facts)
+        message = Message(call.name, started.detail, step.is_idle, counts, buckets_sent, started.members, facts)
 
-    def _end_round(self) -> tuple[Message, Answers[Any]]:
+        link, sent = team.link(), pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
+        start = time.perf_counter()
+        self._open = _Round(started, message, sent, link.start(sent))
+        team.meter.add_wait(time.perf_counter() - start)
+
+    def _end_round(self) -> Answers[Any] | None:
+        """None if another call went first, for which this rank has stood in."""
         assert self._open is not None
-        (_, receive), self._open = self._open, None
-        messages = [Message(*fields) for fields in receive()]
+        (started, mine, sent, receive), self._open = self._open, None
+        team, start = self._team, time.perf_counter()
+        received = receive()
+        team.meter.add_wait(time.perf_counter() - start)
         self.is_waiting = False
 
+        if mine.counts and received.count(sent) == team.size:  # the usual round, in which all say the same
+            facts = dict.fromkeys(range(team.size), started.facts)
+            return Answers(facts, facts, started.detail)
+        messages = [mine if rank == team.rank else Message(*pickle.loads(data)) for rank, data in enumerate(received)]
+        return self._settle(mine, messages)
+
+    def _settle(self, mine: Message, messages: list[Message]) -> Answers[Any] | None:
         # NCCL needs the same order of calls on every rank, so a rank that is behind sends its buckets first.
-        reducer = self._team.overlapping
-        if reducer is not None and (count := max(message.buckets_sent or 0 for message in messages)):
-            reducer.send_buckets_up_to(count)
+        if (reducer := self._team.overlapping) is not None:
+            reducer.send_buckets_up_to(max(message.buckets_sent or 0 for message in messages))
 
         chosen = resolve(messages)
         if chosen is None:
             raise self._mismatch(messages)
-        return chosen, answers_to(chosen, messages)
-
-    def _stand_in(self, chosen: Message, answers: Answers[Any]) -> None:
-        idle = call_named(chosen.name).idle
-        assert isinstance(idle, StandIn)
+        answers = answers_to(chosen, messages)
+        if chosen.is_same_call(mine):
+            return answers
+        stand_in = call_named(chosen.name).idle
+        assert isinstance(stand_in, StandIn)
         with torch.no_grad():
-            idle.act(self._team, answers)
-
-    def _share(self, value: Any) -> Receive:
-        """Start sending `value` to every rank. The result waits for theirs."""
-        team = self._team
-        link = team.link()
-        start = time.perf_counter()
-        receive_bytes = link.start(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
-        sending_seconds = time.perf_counter() - start
-
-        def receive() -> list[Any]:
-            start = time.perf_counter()
-            received = receive_bytes()
-            values = [value if rank == team.rank else pickle.loads(data) for rank, data in enumerate(received)]
-            team.meter.add_wait(sending_seconds + time.perf_counter() - start)
-            return values
-
-        return receive
+            stand_in.act(self._team, answers)
+        return None
 
     def _mismatch(self, messages: list[Message]) -> RankError:
         calls = [one.name if one.detail is None else f"{one.name} ({one.detail})" for one in messages]
-        places = self._share(call_site())()
-        return RankError(describe_mismatch(calls, places))
+        receive = self._team.link().start(pickle.dumps(call_site()))
+        return RankError(describe_mismatch(calls, [pickle.loads(place) for place in receive()]))
 
 
 def _join_subgroup(world: "Team", names: Answers[str]) -> None:

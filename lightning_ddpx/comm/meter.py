@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,21 +33,31 @@ class Meter:
         finally:
             self._settle = before
 
-    @contextlib.contextmanager
-    def syncing(self, label: str, sent_bytes: float = 0, blocks: bool = True) -> Iterator[None]:
-        settle = self._settle if blocks else None
-        if settle is not None:
-            settle()
-        start = time.perf_counter()
-        if _torch.is_profiling():
-            with torch.profiler.record_function(f"ddpx: {label}"):
-                yield
-        else:
-            yield
-        if settle is not None:
-            settle()
-        self.syncing_seconds += time.perf_counter() - start
+    def syncing(self, label: str, sent_bytes: float = 0, blocks: bool = True) -> "_Syncing":
         self.sent_bytes += round(sent_bytes)
+        return _Syncing(self, label, self._settle if blocks else None)
+
+
+class _Syncing:
+    """A class, since each step enters several, and a `contextmanager` costs more."""
+
+    def __init__(self, meter: Meter, label: str, settle: Callable[[], None] | None) -> None:
+        self._meter, self._settle = meter, settle
+        self._mark = torch.profiler.record_function(f"ddpx: {label}") if _torch.is_profiling() else None
+
+    def __enter__(self) -> None:
+        if self._settle is not None:
+            self._settle()
+        self._start = time.perf_counter()
+        if self._mark is not None:
+            self._mark.__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        if self._mark is not None:
+            self._mark.__exit__(*error)
+        if self._settle is not None:
+            self._settle()
+        self._meter.syncing_seconds += time.perf_counter() - self._start
 
 
 class MeteredTransport:

@@ -1,6 +1,5 @@
 """Lets a rank without a loss run the backward of its collectives, since others' losses may depend on its rows."""
 
-from collections.abc import Container
 from typing import Any
 
 from torch import Tensor
@@ -17,8 +16,10 @@ class Tape:
     def record(self, mark: Mark, result: Tensor) -> None:
         self._zeros.append((mark, result.reshape(-1)[:0].sum().real))
 
-    def zeros_of(self, marks: Container[Mark]) -> list[Tensor]:
-        return [zero for mark, zero in self._zeros if mark in marks]
+    def take(self) -> list[tuple[Mark, Tensor]]:
+        """Leaves it empty, so that it keeps no graph alive."""
+        zeros, self._zeros = self._zeros, []
+        return zeros
 
 
 def marks_behind(loss: Tensor) -> set[Mark]:

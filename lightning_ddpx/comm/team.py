@@ -84,7 +84,8 @@ class Team:
         return self._control
 
     def exchange(self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None) -> Answers[Facts]:
-        return self._control.exchange(call, facts, detail)
+        """Enter `call` with the other ranks, and return what each has said."""
+        return self._control.finish(self._control.start(call, facts, detail))
 
     def transport(self, device: torch.device, backend: str = "auto") -> Transport:
         """For tensors on `device`. "auto" is the backend in use, and any other must have been prepared."""

@@ -56,20 +56,21 @@ class TrainingFeed:
         item, is_last = self._fetch()
         batch = None if item is None else item[0]
         mine = _TrainingVote(self._sigterm.is_pending, item is not None, batch is not None, is_last or item is None)
-        votes = self._team.exchange(_TRAINING, mine).facts
-        if any(vote.has_sigterm for vote in votes.values()):
+        votes = self._team.exchange(_TRAINING, mine).values()
+        sigterms, items, batches, lasts = zip(*votes, strict=True)
+        if any(sigterms):
             raise self._sigterm.stop()
-        if not any(vote.has_item for vote in votes.values()):
+        if not any(items):
             raise StopIteration
 
         if batch is not None:
             self._last_batch = batch
-        without_batch = tuple(rank for rank, vote in votes.items() if not vote.has_batch)
-        if 0 < len(without_batch) < self._team.size:
-            self._lend(batch, lender=next(rank for rank, vote in votes.items() if vote.has_batch))
+        without_batch = () if all(batches) else tuple(rank for rank, has_one in enumerate(batches) if not has_one)
+        if without_batch and any(batches):
+            self._lend(batch, lender=batches.index(True))
             if batch is None:
                 batch = self._filler_batch()
-        return Turn((batch, 0, 0), without_batch, all(vote.is_last for vote in votes.values()))
+        return Turn((batch, 0, 0), without_batch, all(lasts))
 
     def _lend(self, batch: Any, lender: int) -> None:
         """A filler's batch has the shapes of the lender's, which is sent again only when they change."""

@@ -54,6 +54,8 @@ class Lockstep:
         self._regular = StepState.regular(team.size)
         self._step = self._regular
         self._voted = self._regular  # what the vote on this step's batches gave
+        self._tape = Tape()
+        self._recording = replace(self._regular, tape=self._tape)  # the usual state of a forward, made once
         self._until_step_ends = contextlib.ExitStack()
         self._has_gradients = False  # whether any rank has given a loss since the last optimizer step
 
@@ -112,9 +114,8 @@ class Lockstep:
 
     def automatic_step(self, step: Callable[[], Tensor | None]) -> Tensor | None:
         """Run `step`, and return what this rank must backpropagate: None only if that holds for all ranks."""
-        tape = Tape()
         calls_before = self._team.control.joint_calls
-        self._publish(replace(self._voted, tape=tape))
+        self._publish(replace(self._voted, tape=self._tape) if self._voted.fillers else self._recording)
         self._log.hold()
         loss = step()
         self.gave_loss = loss is not None
@@ -125,6 +126,7 @@ class Lockstep:
         contributors = tuple(rank for rank, outcome in outcomes.facts.items() if outcome.has_loss)
         idle = tuple(rank for rank, outcome in outcomes.with_fillers.items() if not outcome.has_loss)
         self._share_statistics(outcomes, contributors, idle)
+        tape = self._tape.take()
 
         if not contributors:
             self._publish(replace(self._voted, contributors=()))
@@ -179,7 +181,7 @@ class Lockstep:
 
     def _publish(self, step: StepState) -> None:
         before, self._step = self._step, step
-        if (before.contributors, before.fillers) != (step.contributors, step.fillers):
+        if before.contributors != step.contributors or before.fillers != step.fillers:
             self._team.step_has_changed()
 
     def _begin_training(self, fillers: tuple[int, ...]) -> None:
@@ -207,11 +209,11 @@ class Lockstep:
         if idle:
             copy_from(self._team, source, synchronized_statistics(self.replica.module))
 
-    def _loss_beside_idle_ranks(self, loss: Tensor | None, tape: Tape) -> Tensor:
+    def _loss_beside_idle_ranks(self, loss: Tensor | None, tape: list[tuple[Mark, Tensor]]) -> Tensor:
         """The others' losses may depend on an idle rank's rows, and only that rank can take their gradient further."""
         mine = set() if loss is None else marks_behind(loss)
         needed = set().union(*self._team.exchange(_NEEDED, mine).values())
-        return sum(tape.zeros_of(needed), self._zero()) if loss is None else loss
+        return loss if loss is not None else sum((zero for mark, zero in tape if mark in needed), self._zero())
 
     def _drop_gradients_without_loss(self, closure: Closure, optimizer: Optimizer) -> Any:
         """If no rank gave a loss, even zeroed gradients must go, or momentum and weight decay would still act."""

@@ -117,7 +117,7 @@ class Metrics:
     def _stand_in(self, answers: Answers[bool]) -> None:
         batch_only, sync = answers.first, self._syncs.get(str(answers.detail))
         if batch_only or sync is None:
-            self._team.exchange(_BATCH_STATE if batch_only else _STATE, None)
+            self._team.exchange(_BATCH_STATE if batch_only else _STATE)
             return
         _torchmetrics.forget_result(sync.metric)
         with assigned(sync, "announced", True):

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, is_
 
+import torch
 from torch import Tensor
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.team import Team
-from lightning_ddpx.comm.transports.base import Transport, Wait
+from lightning_ddpx.comm.transports.base import FlatBuffer, Transport, Wait
 from lightning_ddpx.sync.bucket import Bucket, LoneBucket, travels_alone
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.heap import keep_freed_memory
@@ -147,7 +148,7 @@ class Reducer:
                 bucket.take_gradients()
                 self.buckets_sent += 1
                 if self._comm_hook is None:
-                    wait = self._transport_of(bucket).start_average([bucket.buffer], background=True)
+                    wait = self._transport(bucket.buffer.device).start_average([bucket.buffer], background=True)
                 else:
                     wait = self._comm_hook.start(bucket, position, is_last=self.buckets_sent == len(self.buckets))
                 self._waits.append(wait)
@@ -212,10 +213,11 @@ class Reducer:
             for position in range(self.buckets_sent, len(self.buckets))
             if not verdict.stale.issuperset(self.buckets[position].indices)
         ]
-        transports = [self._transport_of(bucket) for bucket in rest]
-        for transport in dict.fromkeys(transports):
-            buffers = [bucket.buffer for bucket, own in zip(rest, transports, strict=True) if own is transport]
-            self._waits.append(transport.start_average(buffers, background=False))
+        by_device: dict[torch.device, list[FlatBuffer]] = {}
+        for bucket in rest:
+            by_device.setdefault(bucket.buffer.device, []).append(bucket.buffer)
+        for device, buffers in by_device.items():
+            self._waits.append(self._transport(device).start_average(buffers, background=False))
         self._wait()
         for bucket in chain(self.buckets[: self.buckets_sent], rest):
             bucket.give_gradients(except_for=verdict.absent)
@@ -237,9 +239,9 @@ class Reducer:
         bucket.address_to(self._owners)
         return bucket
 
-    def _transport_of(self, bucket: Bucket) -> Transport:
+    def _transport(self, device: torch.device) -> Transport:
         """Asked for each time, since the team connects afresh after a fault in a nested run."""
-        return self.team.transport(bucket.buffer.device, self._backend)
+        return self.team.transport(device, self._backend)
 
     def _wait(self) -> None:
         while self._waits:
@@ -288,7 +290,7 @@ class Reducer:
 
     def _new_bucket(self, indices: list[int]) -> Bucket:
         parameters = [self.parameters[index] for index in indices]
-        transport = self.team.transport(parameters[0].device, self._backend)
+        transport = self._transport(parameters[0].device)
         if travels_alone(parameters[0]):
             return LoneBucket(indices, parameters, transport)
         bucket = Bucket(indices, parameters, transport)

@@ -123,7 +123,7 @@ class Replica:
     @torch.compiler.disable
     def after_forward(self, output: Any) -> Any:
         if self.is_syncing and self.module.training:
-            for leaf in tree_leaves(output):
+            for leaf in [output] if isinstance(output, Tensor) else tree_leaves(output):
                 if isinstance(leaf, Tensor):
                     self.sync_in_backward_of(leaf)
         return output

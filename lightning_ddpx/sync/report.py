@@ -24,6 +24,8 @@ class Verdict:
 
     @classmethod
     def of(cls, reports: Sequence[Report]) -> "Verdict":
+        if not any(map(any, reports)):
+            return cls(set(), set(), {}, [])
         new = {index for report in reports for index, (_, is_new) in report.leftovers.items() if is_new}
         leftovers = {}
         for index in sorted(new):

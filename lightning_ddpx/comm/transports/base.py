@@ -79,12 +79,15 @@ class Transport(Protocol):
 
 def as_bytes(tensor: Tensor) -> Tensor:
     """A flat byte view, so that moving data works for every dtype."""
+    if tensor.dtype == torch.uint8 and tensor.stride() == (1,):  # as every control message is
+        return tensor
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def from_bytes(data: bytes) -> Tensor:
-    # `frombuffer` refuses empty input.
-    return torch.frombuffer(bytearray(data + b"."), dtype=torch.uint8)[:-1]
+    if not data:  # `frombuffer` refuses that
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
 def bytes_in_row(rows: Tensor) -> int:

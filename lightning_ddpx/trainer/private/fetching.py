@@ -7,7 +7,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 
 from lightning_ddpx.run.feed import Item, Turn
-from lightning_ddpx.trainer.private.signals import stopping_as_lightning
+from lightning_ddpx.run.signals import Terminated
+from lightning_ddpx.trainer.private.signals import stop_for_sigterm
 
 
 def fetches_batches(fetcher: object) -> bool:
@@ -27,7 +28,9 @@ class VotingFetcher:
         self.trainer, self.vote = trainer, vote
 
     def __next__(self) -> Item:
-        with stopping_as_lightning(self.trainer):
+        try:
             turn = self.vote()
+        except Terminated:
+            raise stop_for_sigterm(self.trainer) from None
         self.done = turn.is_last
         return turn.item

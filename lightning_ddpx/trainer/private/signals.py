@@ -1,7 +1,5 @@
 """Lightning's handler of SIGTERM starts a broadcast, wherever the rank happens to be. Ours waits for the next vote."""
 
-import contextlib
-from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
 
@@ -10,7 +8,6 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ddpx.run.patches import extended
 from lightning_ddpx.run.scope import Scope
-from lightning_ddpx.run.signals import Terminated
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -22,15 +19,11 @@ def extend_signals(scope: Scope, trainer: Trainer) -> None:
     scope.enter_context(extended(trainer._signal_connector, SignalConnector, scope=scope))
 
 
-@contextlib.contextmanager
-def stopping_as_lightning(trainer: Trainer) -> Iterator[None]:
-    """Around a vote, which may tell of a SIGTERM."""
-    try:
-        yield
-    except Terminated:
-        trainer._signal_connector.received_sigterm = True
-        # If another rank exits with an error, Lightning kills rank 0, which may be saving.
-        raise SIGTERMException(143 if trainer.is_global_zero else 0) from None
+def stop_for_sigterm(trainer: Trainer) -> SIGTERMException:
+    """What to raise once a vote has told of one."""
+    trainer._signal_connector.received_sigterm = True
+    # If another rank exits with an error, Lightning kills rank 0, which may be saving.
+    return SIGTERMException(143 if trainer.is_global_zero else 0)
 
 
 class SignalConnector(_SignalConnector):

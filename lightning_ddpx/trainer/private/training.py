@@ -16,8 +16,9 @@ from lightning_ddpx.data.lengths import check_none_is_empty
 from lightning_ddpx.run.feed import TrainingFeed
 from lightning_ddpx.run.patches import assigned, extended
 from lightning_ddpx.run.scope import Scope
+from lightning_ddpx.run.signals import Terminated
 from lightning_ddpx.trainer.private.fetching import VotingFetcher, fetch, fetches_batches
-from lightning_ddpx.trainer.private.signals import stopping_as_lightning
+from lightning_ddpx.trainer.private.signals import stop_for_sigterm
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _AutomaticOptimization, _TrainingEpochLoop
@@ -59,8 +60,10 @@ class EpochLoop(_TrainingEpochLoop):
             if fetches_batches(data_fetcher):
                 super().advance(self.voting_fetcher)
             else:
-                with stopping_as_lightning(self.trainer):
+                try:
                     self.scope.lockstep.vote_without_fetching()
+                except Terminated:
+                    raise stop_for_sigterm(self.trainer) from None
                 super().advance(data_fetcher)
         self.after_step()
 
