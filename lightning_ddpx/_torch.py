@@ -105,8 +105,11 @@ group_named = distributed_c10d._resolve_process_group
 
 def timeout_of(group: dist.ProcessGroup) -> float | None:
     """The seconds that the user gave torch, which only its gloo and NCCL backends tell."""
-    for device in group._device_types:
-        backend: Any = group._get_backend(device)
+    try:
+        backends: list[Any] = [group._get_backend(device) for device in group._device_types]
+    except RuntimeError:  # a group that is written in Python has none
+        return None
+    for backend in backends:
         if type(backend).__name__ in ("ProcessGroupGloo", "ProcessGroupNCCL"):  # a CPU build lacks the second class
             return backend.options._timeout.total_seconds()
     return None

@@ -102,7 +102,6 @@ PINS = {
     "launchers._SubprocessScriptLauncher": "cluster_environment num_processes num_nodes",
     "loops._AutomaticOptimization": None,
     "loops._EvaluationLoop._is_sequential": None,
-    "loops._PredictionLoop": None,
     "loops._TrainingEpochLoop": None,
     "loops.fetchers._PrefetchDataFetcher": None,
     "overrides._IndexBatchSamplerWrapper": "batch_sampler",

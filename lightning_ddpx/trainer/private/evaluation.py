@@ -1,9 +1,8 @@
 """Lightning's loops for evaluation and prediction, in which a rank without a batch is idle."""
 
 import contextlib
-from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -12,10 +11,7 @@ from lightning_ddpx.run.patches import assigned, extended
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.trainer.private.fetching import VotingFetcher, fetch, fetches_batches
 
-if TYPE_CHECKING:
-    from lightning.pytorch.loops import _EvaluationLoop, _PredictionLoop
-else:
-    _EvaluationLoop = _PredictionLoop = object
+AnyLoop: Any = object  # what a mixin is mixed into is known only at run time
 
 
 def extend_evaluation(scope: Scope, trainer: Trainer) -> None:
@@ -24,17 +20,24 @@ def extend_evaluation(scope: Scope, trainer: Trainer) -> None:
     scope.enter_context(extended(trainer.predict_loop, PredictionLoop, scope=scope))
 
 
-class EvaluationLoop(_EvaluationLoop):
+class VotingLoop(AnyLoop):
     scope: Scope
 
     def run(self) -> Any:
-        with _one_pass(self):
+        undo = contextlib.ExitStack()
+        with undo, assigned(self, "until_pass_ends", undo), self.scope.lockstep.evaluation():
             return super().run()
 
     def on_run_start(self) -> None:
         super().on_run_start()
-        _start_voting(self)
+        scope, fetcher = self.scope, self._data_fetcher
+        if fetches_batches(fetcher):
+            feed = EvaluationFeed(scope.team, scope.sigterm, partial(fetch, fetcher))
+            voting_fetcher = VotingFetcher(self.trainer, partial(scope.lockstep.vote_on_evaluation_batch, feed))
+            self.until_pass_ends.enter_context(assigned(self, "_data_fetcher", voting_fetcher))
 
+
+class EvaluationLoop(VotingLoop):
     def _evaluation_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         if dataloader_iter is None:
             self.scope.lockstep.start_evaluation_step()
@@ -59,31 +62,7 @@ class EvaluationLoop(_EvaluationLoop):
             self._seen_batches_per_dataloader[dataloader_idx] += 1
 
 
-class PredictionLoop(_PredictionLoop):
-    scope: Scope
-
-    def run(self) -> Any:
-        with _one_pass(self):
-            return super().run()
-
-    def on_run_start(self) -> None:
-        super().on_run_start()
-        _start_voting(self)
-
+class PredictionLoop(VotingLoop):
     def _predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any) -> None:
         if batch is not NO_BATCH:
             super()._predict_step(batch, batch_idx, dataloader_idx, dataloader_iter)
-
-
-@contextlib.contextmanager
-def _one_pass(loop: Any) -> Iterator[None]:
-    with contextlib.ExitStack() as undo, assigned(loop, "until_pass_ends", undo), loop.scope.lockstep.evaluation():
-        yield
-
-
-def _start_voting(loop: Any) -> None:
-    scope, fetcher = loop.scope, loop._data_fetcher
-    if fetches_batches(fetcher):
-        feed = EvaluationFeed(scope.team, scope.sigterm, partial(fetch, fetcher))
-        voting_fetcher = VotingFetcher(loop.trainer, partial(scope.lockstep.vote_on_evaluation_batch, feed))
-        loop.until_pass_ends.enter_context(assigned(loop, "_data_fetcher", voting_fetcher))
