@@ -33,7 +33,7 @@ class Connection:
         self._transports: dict[str, Transport] = {}
         self._closers: list[Callable[[], None]] = []
 
-        store, backends = _meet(team, group, backend, None if previous is None else previous.monitor)
+        self.name, store, backends = _meet(team, group, backend, None if previous is None else previous.monitor)
         if previous is not None:
             previous.close(store_stays=True)
         self.monitor: monitor.Monitor = monitor.Monitor(store, team)
@@ -101,16 +101,19 @@ class Connection:
 
 def _meet(
     team: "Team", group: dist.ProcessGroup, backend: str, previous: monitor.Monitor | None
-) -> tuple[dist.Store, list[str]]:
-    """A fresh part of the group's store, and the backend that each rank asks for."""
+) -> tuple[str, dist.Store, list[str]]:
+    """A name for this meeting, its own part of the group's store, and the backend that each rank asks for."""
+    # After a fault, a subgroup's ranks may have tried different numbers of times. They count anew with the world.
+    series = "" if team.world is team else team.world.connection_name
     keys = [f"arrived/{rank}" for rank in range(team.size)]
     try:
         store = _torch.store_of(group)
-        attempt = store.add(f"ddpx/teams/{team.rank}", 1)
-        store = dist.PrefixStore(f"ddpx/{attempt}", store)
+        attempt = store.add(f"ddpx/attempts/{series}/{team.rank}", 1)
+        name = f"{series}.{attempt}"
+        store = dist.PrefixStore(f"ddpx/{name}", store)
         store.set(keys[team.rank], backend)
         _wait_for_keys(team, store, keys, previous)
-        return store, [value.decode() for value in store.multi_get(keys)]
+        return name, store, [value.decode() for value in store.multi_get(keys)]
     except dist.DistError as error:
         raise RankError(f"Rank {team.rank} cannot meet the others in {call_site()}: {monitor.STORE_IS_GONE}") from error
 

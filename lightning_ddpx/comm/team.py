@@ -194,6 +194,11 @@ class Team:
         return None if self._connection is None else self._connection.why_no_shm
 
     @property
+    def connection_name(self) -> str:
+        """The same on every rank."""
+        return "" if self._connection is None else self._connection.name
+
+    @property
     def monitor(self) -> Monitor | None:
         """None until the ranks have connected."""
         return None if self._connection is None else self._connection.monitor

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
-from lightning_ddpx import all_gather_with_grad
+from lightning_ddpx import RankError, all_gather_with_grad
 from lightning_ddpx.comm.watchdog import monitor
 from tests.oracles import assert_same
 from tests.ranks import rank
@@ -37,7 +37,7 @@ class Waits(Regression):
     validation_step = predict_step = step
 
     def training_step(self, rows, index):
-        if len(rows) < 2 or rank() == index == 1:
+        if rank() == index == 1:
             return None
         self.step(rows, index)
         return super().training_step(rows, index)
@@ -46,9 +46,8 @@ class Waits(Regression):
 def wait_in_steps(stage, backend):
     model = Waits()
     model.decisions = []
-    getattr(trainer({"backend": backend}, max_epochs=1, limit_val_batches=int(stage != "fit") * 1.0), stage)(
-        model, DataLoader(range(8 if stage == "fit" else 5), batch_size=2)
-    )
+    job = trainer({"backend": backend}, max_epochs=1)
+    getattr(job, stage)(model, DataLoader(range(8 if stage == "fit" else 5), batch_size=2))
     return model.decisions
 
 
@@ -128,6 +127,21 @@ def test_a_subgroup_leaves_fillers_out_and_keeps_the_rows_of_a_rank_without_a_lo
 def test_a_rank_that_returns_before_a_subgroups_call_is_named(ranks, index):
     for message in ranks(3).errors(fit_in_pairs, (2, 2, 2), {(index, 1): "before"}, {}):
         assert "rank 0 has entered all_gather_with_grad on the subgroup of rank 0 and rank 1, but rank 1" in message
+
+
+def fail_before_the_first_call_and_fit_again():
+    model, group = InPairs(), own_group(PAIR)
+    model.setup = lambda stage: None
+    model.group, model.on_train_batch_start = group, lambda *_: 1 / (rank() - 1) ** 2
+    with pytest.raises((ZeroDivisionError, RankError), match="division by zero"):
+        trainer().fit(model, own(deal((1, 1, 1))))
+    model.on_train_batch_start = lambda *_: None
+    trainer().fit(model, own(deal((1, 1, 1))))
+    return all_gather_with_grad(torch.tensor([rank()]), group).tolist()
+
+
+def test_a_subgroup_that_only_some_had_entered_works_after_a_fault(ranks):
+    assert ranks(3).run(fail_before_the_first_call_and_fit_again) == [[0, 1], [0, 1], [2]]
 
 
 class Quasi(Regression):
