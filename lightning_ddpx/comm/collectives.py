@@ -150,17 +150,11 @@ def combine(agreed: Agreement, tensor: Tensor | None) -> Tensor:
     return result
 
 
-_GATHER = TensorCall("all_gather", filler=Filler.LEFT_OUT, idle=gather_rows, ragged=True)
-REDUCE = TensorCall("all_reduce", filler=Filler.LEFT_OUT, idle=combine)
-
-
-def all_gather(team: Team, rows: Tensor, call: TensorCall = _GATHER) -> Tensor:
-    """All ranks' rows. By default they are those of a batch, so a filler's are left out."""
+def all_gather(team: Team, call: TensorCall, rows: Tensor) -> Tensor:
     return gather_rows(call.announce(team, rows), rows)
 
 
-def all_reduce(team: Team, tensor: Tensor, op: Op = "sum", call: TensorCall = REDUCE) -> Tensor:
-    """By default the tensor comes from a batch, so a filler's is left out."""
+def all_reduce(team: Team, call: TensorCall, tensor: Tensor, op: Op = "sum") -> Tensor:
     return combine(call.announce(team, tensor, op), tensor)
 
 

@@ -28,12 +28,13 @@ class Connection:
     """All ranks make it together. After a fault, `previous` tells which of them will never come."""
 
     def __init__(self, team: "Team", group: dist.ProcessGroup, backend: str, previous: "Connection | None") -> None:
+        self.is_closed = False
         self.why_no_shm: str | None = None
         self._team = team
         self._transports: dict[str, Transport] = {}
         self._closers: list[Callable[[], None]] = []
 
-        self.name, store, backends = _meet(team, group, backend, None if previous is None else previous.monitor)
+        store, backends = _meet(team, group, backend, None if previous is None else previous.monitor)
         if previous is not None:
             previous.close(store_stays=True)
         self.monitor: monitor.Monitor = monitor.Monitor(store, team)
@@ -73,6 +74,9 @@ class Connection:
             self._closers.pop()()
 
     def close(self, store_stays: bool = False) -> None:
+        if self.is_closed:
+            return
+        self.is_closed = True
         atexit.unregister(self.close)
         self.monitor.close(store_stays)
         self.retire()
@@ -101,19 +105,17 @@ class Connection:
 
 def _meet(
     team: "Team", group: dist.ProcessGroup, backend: str, previous: monitor.Monitor | None
-) -> tuple[str, dist.Store, list[str]]:
-    """A name for this meeting, its own part of the group's store, and the backend that each rank asks for."""
-    # After a fault, a subgroup's ranks may have tried different numbers of times. They count anew with the world.
-    series = "" if team.world is team else team.world.connection_name
+) -> tuple[dist.Store, list[str]]:
+    """A fresh part of the group's store, and the backend that each rank asks for."""
     keys = [f"arrived/{rank}" for rank in range(team.size)]
     try:
         store = _torch.store_of(group)
-        attempt = store.add(f"ddpx/attempts/{series}/{team.rank}", 1)
-        name = f"{series}.{attempt}"
-        store = dist.PrefixStore(f"ddpx/{name}", store)
+        # Only ranks that have been through equally many faults meet, or one's next run could join another's last.
+        attempt = store.add(f"ddpx/{team.faults}/attempts/{team.rank}", 1)
+        store = dist.PrefixStore(f"ddpx/{team.faults}/{attempt}", store)
         store.set(keys[team.rank], backend)
         _wait_for_keys(team, store, keys, previous)
-        return name, store, [value.decode() for value in store.multi_get(keys)]
+        return store, [value.decode() for value in store.multi_get(keys)]
     except dist.DistError as error:
         raise RankError(f"Rank {team.rank} cannot meet the others in {call_site()}: {monitor.STORE_IS_GONE}") from error
 
@@ -131,6 +133,8 @@ def _wait_for_keys(team: "Team", store: dist.Store, keys: list[str], previous: m
         seconds = time.monotonic() - start
         time.sleep(min(0.002 + seconds / 10, POLL_SECONDS))
         monitor.check_world(team)
+        if previous is not None:
+            previous.check()
         if previous is not None and seconds >= check_at:
             check_at = 2 * seconds
             silent = previous.silent_ranks()

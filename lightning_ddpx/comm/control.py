@@ -104,7 +104,8 @@ class Control:
         facts = call.pack(started.facts)
         message = Message(call.name, started.detail, step.is_idle, counts, buckets_sent, started.members, facts)
 
-        link, sent = team.link(), pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
+        sent = pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
+        link = team.link()
         start = time.perf_counter()
         self._open = _Round(started, message, sent, link.start(sent))
         team.meter.add_wait(time.perf_counter() - start)
@@ -112,8 +113,10 @@ class Control:
     def _end_round(self) -> Answers[Any] | None:
         """None if another call went first, for which this rank has stood in."""
         assert self._open is not None
-        (started, mine, sent, receive), self._open = self._open, None
-        team, start = self._team, time.perf_counter()
+        started, mine, sent, receive = self._open
+        self._open = None
+        team = self._team
+        start = time.perf_counter()
         received = receive()
         team.meter.add_wait(time.perf_counter() - start)
         self.is_waiting = False
@@ -121,8 +124,7 @@ class Control:
         if mine.counts and received.count(sent) == team.size:  # the usual round, in which all say the same
             facts = dict.fromkeys(range(team.size), started.facts)
             return Answers(facts, facts, started.detail)
-        messages = [mine if rank == team.rank else Message(*pickle.loads(data)) for rank, data in enumerate(received)]
-        return self._settle(mine, messages)
+        return self._settle(mine, [Message(*pickle.loads(data)) for data in received])
 
     def _settle(self, mine: Message, messages: list[Message]) -> Answers[Any] | None:
         # NCCL needs the same order of calls on every rank, so a rank that is behind sends its buckets first.

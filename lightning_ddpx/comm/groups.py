@@ -53,12 +53,19 @@ def working_alone(condition: bool = True) -> contextlib.AbstractContextManager[N
 
 
 def connect(group: dist.ProcessGroup | None = None, backend: str = "auto") -> Team:
-    """The group's team, with `backend` ready. All its ranks call it together. In a run, "auto" is the run's backend."""
+    """The group's team, with `backend` ready. All its ranks call it together.
+
+    Outside a run, later calls use that backend too. A run keeps its own, which is what "auto" then means.
+    """
     check_backend(backend)
     team = find_team(group)
     if backend == "nccl" and team.size > 1 and "nccl" not in dist.get_backend_config(group):
         raise ValueError(f"backend='nccl' needs a NCCL process group, but this one uses {dist.get_backend(group)}.")
-    team.prepare(team.backend if backend == "auto" and team.run is not None else backend)
+    if team.run is not None:
+        team.prepare(team.backend if backend == "auto" else backend)
+    elif team.size > 1:
+        team.prepare(backend)
+        team.set_defaults(backend)
     return team
 
 

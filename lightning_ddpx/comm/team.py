@@ -1,6 +1,7 @@
 """The ranks of one process group, as one of them sees it."""
 
 import contextlib
+import time
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -16,9 +17,9 @@ from lightning_ddpx.comm.control import Control
 from lightning_ddpx.comm.meter import Meter
 from lightning_ddpx.comm.reports import Progress, SubgroupProgress
 from lightning_ddpx.comm.step import StepState
-from lightning_ddpx.comm.transports.base import Link, Transport
+from lightning_ddpx.comm.transports.base import POLL_SECONDS, Link, Transport
 from lightning_ddpx.comm.transports.local import LocalTransport
-from lightning_ddpx.comm.watchdog.monitor import Monitor
+from lightning_ddpx.comm.watchdog.monitor import CLOSING_SECONDS, Monitor
 
 T = TypeVar("T")
 Listener = Callable[[Answers[Any]], None]
@@ -66,16 +67,19 @@ class Team:
         self._connection: Connection | None = None
         self._regular_step = StepState.regular(self.size)
         self._default_backend = "auto"
-        self._default_timeout = (group and _torch.timeout_of(group)) or DEFAULT_TIMEOUT_SECONDS
+        self._default_timeout = DEFAULT_TIMEOUT_SECONDS
         self._overlapping: Reducer | None = None
         # Only the world has any of these.
+        self._faults = 0
         self._subgroups: dict[str, Team] = {}
         self._runs: list[Run] = []
         self._steps: list[Callable[[], StepState]] = []
         self._listeners: list[tuple[Call[Any], Hashable, Listener]] = []
         self._reducers: weakref.WeakSet[Reducer] = weakref.WeakSet()
-        # A destroyed group's store must go with it, or the next group would find the old addresses there.
-        self._group = (lambda: None) if group is None else weakref.ref(group, lambda _: self.close())
+        self._group: Callable[[], dist.ProcessGroup | None] = lambda: None
+        if group is not None:
+            self._group = weakref.ref(group, self._group_was_freed)
+            self._default_timeout = _torch.timeout_of(group) or DEFAULT_TIMEOUT_SECONDS
 
     # Calls
 
@@ -177,7 +181,7 @@ class Team:
     # The connection
 
     def prepare(self, backend: str) -> None:
-        """Make `backend` ready, on all ranks together. Outside a run, later calls use it too."""
+        """Make `backend` ready, on all ranks together."""
         connection = self._connected(backend)
         choices = self.exchange(_BACKEND, backend).facts
         if difference := first_difference(choices, key=lambda choice: choice == "gloo"):
@@ -186,17 +190,20 @@ class Team:
                 f"{difference.other!r}. All ranks must use one backend."
             )
         connection.prepare(backend)
-        if self.run is None:
-            self._default_backend = backend
+
+    def set_defaults(self, backend: str, timeout: float | None = None) -> None:
+        """For calls outside any run. Like the process group, they outlast the run or wrapper that chose them."""
+        self._default_backend = backend
+        self._default_timeout = timeout or self._default_timeout
 
     @property
     def why_no_shm(self) -> str | None:
         return None if self._connection is None else self._connection.why_no_shm
 
     @property
-    def connection_name(self) -> str:
-        """The same on every rank."""
-        return "" if self._connection is None else self._connection.name
+    def faults(self) -> int:
+        """How many runs have failed."""
+        return self.world._faults
 
     @property
     def monitor(self) -> Monitor | None:
@@ -219,6 +226,7 @@ class Team:
 
     def retire(self) -> None:
         """After a fault the ranks are out of step, so their next call connects afresh. Involves no other rank."""
+        self._faults += 1
         for team in (*self._subgroups.values(), self):
             team._control = Control(team)
             if team._connection is not None:
@@ -230,6 +238,13 @@ class Team:
             connection, team._connection, team._control = team._connection, None, Control(team)
             if connection is not None:
                 connection.close()
+
+    def _group_was_freed(self, _: object) -> None:
+        """A destroyed group's store must go with it, or the next group would find the old addresses there."""
+        was_open = self._connection is not None and not self._connection.is_closed
+        self.close()
+        if was_open and self.world is self and self.rank != 0:
+            time.sleep(CLOSING_SECONDS + POLL_SECONDS)  # rank 0 may keep its store that much longer than torch would
 
     def _connected(self, backend: str | None = None) -> Connection:
         if self._connection is None or self._connection.monitor.is_retired:

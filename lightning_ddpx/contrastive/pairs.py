@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lightning_ddpx.comm.agree import Problem, first_difference, raise_first
 from lightning_ddpx.comm.calls import Answers, Call, Filler, StandIn
-from lightning_ddpx.comm.collectives import all_gather, all_reduce
+from lightning_ddpx.comm.collectives import TensorCall, all_gather, all_reduce, combine, gather_rows
 from lightning_ddpx.comm.gather import add_up, average_gradient, gather
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.contrastive.tiles import Ids
@@ -41,6 +41,8 @@ def _check(team: Team, answers: Answers[_Views]) -> None:
 
 
 _PAIRS = Call("a contrastive loss or metric", filler=Filler.LEFT_OUT, idle=StandIn(_check), facts=_Views)
+_GROUPS = TensorCall("gathering the groups of pairs", filler=Filler.LEFT_OUT, idle=gather_rows, ragged=True)
+_LARGEST = TensorCall("finding each column's largest sum", filler=Filler.LEFT_OUT, idle=combine)
 
 
 class Pairs:
@@ -65,7 +67,7 @@ class Pairs:
             groups = torch.empty(0) if groups is None else groups[:count]
             groups, order = groups.to(a.device, torch.int64).sort(stable=True)
             a, b = a[order], b[order]
-            all_groups, self._order = all_gather(team, groups).sort(stable=True)
+            all_groups, self._order = all_gather(team, _GROUPS, groups).sort(stable=True)
             self.ids = Ids(groups, all_groups)
         else:
             numbers = torch.arange(self.total, device=a.device)
@@ -95,7 +97,7 @@ class Pairs:
         """log(sum(exp(logs))) over the ranks."""
         if self.team.size == 1:
             return logs
-        largest = all_reduce(self.team, logs.detach(), "max")
+        largest = all_reduce(self.team, _LARGEST, logs.detach(), "max")
         return self.sum((logs - largest).exp()).log() + largest
 
     def replicated(self, scalars: Tensor) -> Tensor:

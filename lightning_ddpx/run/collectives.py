@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from lightning_ddpx.comm.calls import Call, Filler, StandIn, do_nothing
-from lightning_ddpx.comm.collectives import REDUCE, TensorCall, combine, gather_rows
+from lightning_ddpx.comm.collectives import TensorCall, combine, gather_rows
 from lightning_ddpx.comm.gather import as_rows, finish_gather
 from lightning_ddpx.comm.objects import broadcast_bytes, receive_bytes
 from lightning_ddpx.comm.team import Team
@@ -18,13 +18,16 @@ _BROADCAST: Call[Any] = Call("broadcast", filler=Filler.COUNTS, idle=StandIn(rec
 # A filler has a say, since callbacks decide by a rank's clock or its weights.
 _DECISION: Call[bool] = Call("reduce_boolean_decision", filler=Filler.COUNTS, idle=StandIn(do_nothing))
 _GATHER = TensorCall("self.all_gather", filler=Filler.LEFT_OUT, idle=gather_rows, ragged=True)
+_REDUCE = TensorCall("strategy.reduce", filler=Filler.LEFT_OUT, idle=combine)
 _OPS = {"mean": "sum", "avg": "sum", "sum": "sum", "min": "min", "max": "max", "product": "product"}
 
 
+@torch.compiler.disable
 def barrier(team: Team) -> None:
     team.exchange(_BARRIER)
 
 
+@torch.compiler.disable
 def broadcast(team: Team, value: Any, source: int) -> Any:
     if team.size == 1:
         return value
@@ -32,6 +35,7 @@ def broadcast(team: Team, value: Any, source: int) -> Any:
     return value if team.rank == source else pickle.loads(data)
 
 
+@torch.compiler.disable
 def decide(team: Team, decision: bool, unanimous: bool) -> bool:
     decisions = team.exchange(_DECISION, bool(decision)).values()
     return all(decisions) if unanimous else any(decisions)
@@ -43,7 +47,7 @@ def reduce(team: Team, tensor: Any, reduce_op: ReduceOp | str | None) -> Any:
     if team.size == 1 or not isinstance(tensor, Tensor):
         return tensor
     name = _name_of(reduce_op)
-    agreed = REDUCE.announce(team, tensor, _OPS[name])
+    agreed = _REDUCE.announce(team, tensor, _OPS[name])
     result = combine(agreed, tensor)
     if name in ("mean", "avg"):
         result = result / agreed.contributors

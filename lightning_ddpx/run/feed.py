@@ -57,20 +57,20 @@ class TrainingFeed:
         batch = None if item is None else item[0]
         mine = _TrainingVote(self._sigterm.is_pending, item is not None, batch is not None, is_last or item is None)
         votes = self._team.exchange(_TRAINING, mine).values()
-        sigterms, items, batches, lasts = zip(*votes, strict=True)
-        if any(sigterms):
+        if any(vote.has_sigterm for vote in votes):
             raise self._sigterm.stop()
-        if not any(items):
+        if not any(vote.has_item for vote in votes):
             raise StopIteration
 
         if batch is not None:
             self._last_batch = batch
-        without_batch = () if all(batches) else tuple(rank for rank, has_one in enumerate(batches) if not has_one)
-        if without_batch and any(batches):
-            self._lend(batch, lender=batches.index(True))
+        have_batch = [vote.has_batch for vote in votes]
+        without_batch = tuple(rank for rank, has_one in enumerate(have_batch) if not has_one)
+        if without_batch and any(have_batch):
+            self._lend(batch, lender=have_batch.index(True))
             if batch is None:
                 batch = self._filler_batch()
-        return Turn((batch, 0, 0), without_batch, all(lasts))
+        return Turn((batch, 0, 0), without_batch, all(vote.is_last for vote in votes))
 
     def _lend(self, batch: Any, lender: int) -> None:
         """A filler's batch has the shapes of the lender's, which is sent again only when they change."""

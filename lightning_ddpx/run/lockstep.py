@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle
-from lightning_ddpx.comm.collectives import all_reduce, copy_from
+from lightning_ddpx.comm.collectives import TensorCall, all_reduce, combine, copy_from
 from lightning_ddpx.comm.step import StepState
 from lightning_ddpx.comm.tape import Mark, Tape, marks_behind
 from lightning_ddpx.comm.team import Solo, Team
@@ -40,6 +40,7 @@ _START: Call[bool] = Call("starting a training step", filler=Filler.COUNTS, idle
 _TRAINED = Call("the end of training_step", filler=Filler.LEFT_OUT, idle=Idle.MUST_CALL, facts=_Outcome)
 _EVALUATED = Call("the end of an evaluation step", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_Outcome)
 _NEEDED: Call[set[Mark]] = Call("a step with no loss on some ranks", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_MEAN_LOSS = TensorCall("the mean of the losses", filler=Filler.LEFT_OUT, idle=combine)
 _BACKWARD_OVER: Call[None] = Call("the end of backward", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
@@ -115,14 +116,16 @@ class Lockstep:
     def automatic_step(self, step: Callable[[], Tensor | None]) -> Tensor | None:
         """Run `step`, and return what this rank must backpropagate: None only if that holds for all ranks."""
         calls_before = self._team.control.joint_calls
-        self._publish(replace(self._voted, tape=self._tape) if self._voted.fillers else self._recording)
+        recording = replace(self._voted, tape=self._tape) if self._voted.fillers else self._recording
+        self._publish(recording)
         self._log.hold()
         loss = step()
         self.gave_loss = loss is not None
 
         # A rank without a loss may have left early. It follows the others through the rest of their step.
         self._publish(self._voted if self.gave_loss else replace(self._voted, is_idle=True))
-        outcomes = self._end_step(_TRAINED, self.gave_loss, self._team.control.joint_calls - calls_before)
+        calls = self._team.control.joint_calls - calls_before
+        outcomes = self._end_step(_TRAINED, self.gave_loss, calls)
         contributors = tuple(rank for rank, outcome in outcomes.facts.items() if outcome.has_loss)
         idle = tuple(rank for rank, outcome in outcomes.with_fillers.items() if not outcome.has_loss)
         self._share_statistics(outcomes, contributors, idle)
@@ -204,7 +207,8 @@ class Lockstep:
         self, outcomes: Answers[_Outcome], contributors: tuple[int, ...], idle: tuple[int, ...]
     ) -> None:
         """A rank that left early has missed updates to its buffers, so they come from one that got furthest."""
-        source = contributors[0] if contributors else max(outcomes.facts, key=lambda rank: outcomes.facts[rank].calls)
+        furthest = max(outcomes.facts, key=lambda rank: outcomes.facts[rank].calls)
+        source = contributors[0] if contributors else furthest
         self.replica.take_buffers_from(source)
         if idle:
             copy_from(self._team, source, synchronized_statistics(self.replica.module))
@@ -213,7 +217,10 @@ class Lockstep:
         """The others' losses may depend on an idle rank's rows, and only that rank can take their gradient further."""
         mine = set() if loss is None else marks_behind(loss)
         needed = set().union(*self._team.exchange(_NEEDED, mine).values())
-        return loss if loss is not None else sum((zero for mark, zero in tape if mark in needed), self._zero())
+        if loss is not None:
+            return loss
+        zeros = [zero for mark, zero in tape if mark in needed]
+        return sum(zeros, self._zero())
 
     def _drop_gradients_without_loss(self, closure: Closure, optimizer: Optimizer) -> Any:
         """If no rank gave a loss, even zeroed gradients must go, or momentum and weight decay would still act."""
@@ -231,7 +238,7 @@ class Lockstep:
         if loss is None:
             return None
         mine = torch.as_tensor(loss, dtype=torch.float64, device=self._device).detach()
-        return all_reduce(self._team, mine) / self._step.divisor
+        return all_reduce(self._team, _MEAN_LOSS, mine) / self._step.divisor
 
     @contextlib.contextmanager
     def _as_filler(self) -> Iterator[None]:

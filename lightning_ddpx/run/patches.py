@@ -35,11 +35,21 @@ def extended(owner: object, mixin: type, **attributes: Any) -> Iterator[None]:
         for name, value in attributes.items():
             undo.enter_context(assigned(owner, name, value))
         if not isinstance(owner, mixin):
-            owner.__class__ = _subclass(mixin, plain)
+            owner.__class__ = _subclass(mixin, _with_own_methods(owner, mixin, undo))
             undo.callback(setattr, owner, "__class__", plain)
         yield
 
 
-@functools.cache
+def _with_own_methods(owner: object, mixin: type, undo: contextlib.ExitStack) -> type:
+    """A method that someone has set on the object would hide the mixin's, so it moves to a class below the mixin."""
+    own = vars(owner)
+    methods = {name: own.pop(name) for name in list(own) if callable(getattr(mixin, name, None))}
+    if not methods:
+        return type(owner)
+    undo.callback(own.update, methods)
+    return type(type(owner).__name__, (type(owner),), {name: staticmethod(one) for name, one in methods.items()})
+
+
+@functools.lru_cache(maxsize=32)
 def _subclass(mixin: type, plain: type) -> type:
     return type(plain.__name__, (mixin, plain), {})  # the same name, which profilers show

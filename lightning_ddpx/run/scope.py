@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
-from lightning_ddpx.comm.groups import default_team
+from lightning_ddpx.comm.groups import default_team, world_team
 from lightning_ddpx.comm.team import DEFAULT_TIMEOUT_SECONDS, Solo, Team
 from lightning_ddpx.run.lockstep import Lockstep
 from lightning_ddpx.run.logs import SyncedLog, Write
@@ -42,6 +42,7 @@ class Scope(contextlib.ExitStack):
         super().__init__()
         self.team, self.device = team or Solo(), torch.device(device)
         self.backend, self.timeout = self.team.backend, DEFAULT_TIMEOUT_SECONDS
+        self.outer: Scope | None = None
         self.sigterm = Sigterm()
         self.log = SyncedLog(self.team, self.device, write_log)
         self.metrics = Metrics(self.team, metric_owners)
@@ -60,15 +61,21 @@ class Scope(contextlib.ExitStack):
     def open(self, backend: str, timeout: float) -> None:
         """All ranks call it together."""
         self.timeout = timeout
+        if isinstance(outer := world_team().run, Scope):
+            self.outer = outer
+            self.enter_context(outer.replica.paused())  # this run's model may hold that one's
         self.enter_context(default_team(self.team))
         self.enter_context(self.team.running(self))
         self.team.prepare(backend)
         self.backend = backend  # only now, since the ranks had to agree on it over the one before
+        if self.outer is None:
+            self.team.set_defaults(backend, timeout)
         self.enter_context(self.lockstep.leading())
         self.enter_context(self.log.listening())
         self.enter_context(self.metrics.listening())
 
     def train(self, replica: Replica, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
+        self.enter_context(replica.kept())
         self.lockstep.train(replica)
         self.shards = Shards(replica, self.device, optimizers)
 

@@ -86,7 +86,7 @@ class Shards:
         """A `GradScaler`'s flags, by which it skips a step. An overflow in one rank's rows must stop all."""
         if flags:
             mine = torch.stack([flag.to(self._device) for flag in flags.values()]).sum(0)
-            anyones = all_reduce(self._team, mine, "max", _OVERFLOW)
+            anyones = all_reduce(self._team, _OVERFLOW, mine, "max")
             for flag in flags.values():
                 flag.copy_(anyones)
 

@@ -23,7 +23,7 @@ def clip_by_norm(team: Team, parameters: Iterable[Tensor], split: Collection[int
     own = _values(one for one in parameters if id(one) in split)
     squares = _squares(own, device)
     if split:
-        squares = all_reduce(team, squares, "sum", _NORM)
+        squares = all_reduce(team, _NORM, squares)
     norm = (squares + _squares(shared, device)).sqrt()
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as in torch.nn.utils.clip_grad_norm_
     for values in shared + own:

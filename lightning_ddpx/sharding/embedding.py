@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from lightning_ddpx._torch import is_in_torchs_ddp, node_class
 from lightning_ddpx.comm.agree import attempt, first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
-from lightning_ddpx.comm.groups import check_backend, find_team
+from lightning_ddpx.comm.groups import check_backend, connect, find_team
 from lightning_ddpx.sharding.cache import RowCache
 from lightning_ddpx.sharding.guards import CopyWatch, warn_if_used_directly, watch_optimizers
 from lightning_ddpx.sharding.partition import Partition, check_layout
@@ -226,7 +226,7 @@ class DistEmbedding(nn.Module):
                 f"{difference.other.settings}."
             )
         if shard.backend == "shm":
-            team.prepare("shm")
+            connect(None, "shm")
 
         partition = Partition.of(self.shape[0], team.size, self._book, self._block)
         source = with_seed_of(source, tables.first.seed)

@@ -73,8 +73,11 @@ def _new_layer(plain: type) -> SyncBatchNorm:
     return object.__new__(_synchronized(plain))
 
 
-def synchronize_batch_norm(module: nn.Module) -> None:
-    """Convert every batch norm layer in place, so that references to it, its hooks and its optimizer stay valid."""
+def synchronize_batch_norm(module: nn.Module) -> list[nn.Module]:
+    """Convert every batch norm layer in place, so that references to it, its hooks and its optimizer stay valid.
+
+    Returns the layers that were not converted already.
+    """
     layers = {name: layer for name, layer in module.named_modules() if isinstance(layer, AnyBatchNorm)}
     known = (AnyBatchNorm.forward, nn.SyncBatchNorm.forward, SyncBatchNorm.forward)
     for name, layer in layers.items():
@@ -84,9 +87,11 @@ def synchronize_batch_norm(module: nn.Module) -> None:
             raise TypeError(
                 f"sync_batchnorm cannot convert {name}, a {type(layer).__name__} with a forward of its own."
             )
-    for name, layer in layers.items():
-        if not isinstance(layer, SyncBatchNorm):
-            layer.__dict__["sync_name"], layer.__class__ = name, _synchronized(type(layer))  # type: ignore[arg-type]
+    plain = {name: layer for name, layer in layers.items() if not isinstance(layer, SyncBatchNorm)}
+    for name, layer in plain.items():
+        vars(layer)["sync_name"] = name
+        layer.__class__ = _synchronized(type(layer))  # type: ignore[arg-type]
+    return list(plain.values())
 
 
 def restore_batch_norm(module: nn.Module) -> None:

@@ -11,6 +11,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from lightning_ddpx._torch import after_backward, current_backward, current_node
 
+_IS_WEIGHED = "lightning_ddpx.is_weighed"
+
 
 class BackwardHooks:
     """Always armed, so any backward is seen: a bare `loss.backward()`, several in a step, one inside a forward."""
@@ -21,7 +23,7 @@ class BackwardHooks:
         self._on_gradient, self._on_end = on_gradient, on_end
         self._passes: set[int] = set()
         self._weight = 1.0
-        self._weight_handles: list[Any] = []
+        self._stop_weighing = contextlib.ExitStack()
         # Hooks on the accumulating node run after the user's own. Frozen parameters get one too, for when they thaw.
         self._nodes = {
             index: _accumulator(parameter)
@@ -42,11 +44,13 @@ class BackwardHooks:
     def weigh(self, weight: float) -> None:
         """Multiply this rank's gradients from now on. With 0 they are dropped, even if they are not finite."""
         if weight == 1:
-            for handle in self._weight_handles:
-                handle.remove()
-            self._weight_handles = []
-        elif not self._weight_handles:
-            self._weight_handles = [node.register_prehook(self._weighed) for node in self._nodes.values()]
+            self._stop_weighing.close()
+        elif self._weight == 1:
+            for node in self._nodes.values():
+                if not node.metadata.get(_IS_WEIGHED):  # two wrappers may share a parameter
+                    node.metadata[_IS_WEIGHED] = True
+                    self._stop_weighing.callback(node.metadata.pop, _IS_WEIGHED)
+                    self._stop_weighing.callback(node.register_prehook(self._weighed).remove)
         self._weight = weight
 
     def remove(self) -> None:

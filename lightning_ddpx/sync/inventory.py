@@ -1,5 +1,6 @@
 """Which of a module's tensors are replicated on every rank, and which are split between them."""
 
+from collections.abc import Container
 from itertools import chain
 from typing import Any
 
@@ -12,9 +13,11 @@ from lightning_ddpx import _torch
 class Inventory:
     """A module's replicated parameters and buffers, with a test for change that is quick enough for every step."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, without: Container[int] = ()) -> None:
+        """`without` holds the ids of parameters that someone else looks after."""
         self._ignored = {*getattr(module, _torch.IGNORED_BY_DDP, ()), *sharded_names(module)}
-        self.parameters = {name: value for name, value in module.named_parameters() if name not in self._ignored}
+        named = module.named_parameters()
+        self.parameters = {name: one for name, one in named if name not in self._ignored and id(one) not in without}
         if lazy := [name for name, value in self.parameters.items() if nn.parameter.is_lazy(value)]:
             raise RuntimeError(f"{lazy[0]} is not initialised yet. Run one batch through the model before training.")
         self.ids = list(map(id, self.parameters.values()))

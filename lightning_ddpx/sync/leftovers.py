@@ -28,5 +28,5 @@ def average_leftover(team: Team, parameter: Tensor, gradient: Tensor | None, spa
     else:
         gradient = gradient.coalesce()
         indices, values = gradient.indices().T, gradient.values() / team.size
-    indices, values = all_gather(team, indices, _SPARSE).T, all_gather(team, values, _SPARSE)
+    indices, values = all_gather(team, _SPARSE, indices).T, all_gather(team, _SPARSE, values)
     return torch.sparse_coo_tensor(indices, values, parameter.shape, check_invariants=False).coalesce()

@@ -59,7 +59,7 @@ class Reducer:
         self._fresh = {index for index, parameter in enumerate(parameters) if parameter.grad is not None}
         self._arrived: dict[int, None] = {}  # in order
         self._waits: list[Wait] = []
-        self._is_fitted = False
+        self._is_fitted = self._is_paused = False
         self._lock = threading.RLock()  # autograd runs a thread for each device
 
         dense = [index for index, one in enumerate(parameters) if one.requires_grad and id(one) not in sparse]
@@ -78,7 +78,12 @@ class Reducer:
 
     def follow_step(self) -> None:
         if self._hooks is not None:
-            self._hooks.weigh(self.team.step.weight_of(self.team.rank))
+            self._hooks.weigh(1 if self._is_paused else self.team.step.weight_of(self.team.rank))
+
+    def pause(self, is_paused: bool) -> None:
+        """While paused, the team's steps are not its own, so it leaves gradients as they are."""
+        self._is_paused = is_paused
+        self.follow_step()
 
     def use_comm_hook(self, hook: CommHook | None) -> None:
         self._comm_hook = hook

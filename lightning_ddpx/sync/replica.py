@@ -27,6 +27,7 @@ log = logging.getLogger("lightning_ddpx")
 _SYNCS_BEFORE_NAMING_UNUSED = 100
 _MOST_NAMES = 20
 _OPEN: "weakref.WeakSet[Replica]" = weakref.WeakSet()
+_KEPT: list["Replica"] = []  # those of the open runs, innermost last
 
 
 class Replica:
@@ -46,8 +47,10 @@ class Replica:
         self.broadcast_buffers, self.bucket_size_mb = broadcast_buffers, bucket_size_mb
         self._capacity = bucket_bytes(bucket_size_mb)
         self._backend = team.backend if backend == "auto" else backend
-        self._inventory = Inventory(module)
-        transport = team.transport(self._inventory.device, self._backend)
+        self._is_paused = False
+        self._keeper = self._find_keeper()
+        self._inventory = self._take_inventory()
+        transport = team.transport(Inventory(module).device, self._backend)
         self.backend, self.shares_memory = transport.name, transport.shares_memory
         if grad_sync == "auto":  # where the ranks' own cores do the averaging, overlap hides nothing
             grad_sync = "synchronous" if transport.shares_memory else "overlapped"
@@ -65,6 +68,27 @@ class Replica:
             self._join_peers()
 
     # Setting up
+
+    @contextlib.contextmanager
+    def kept(self) -> Iterator[None]:
+        """For a run's replica. No newer one takes its parameters over, and it is closed at the end."""
+        _KEPT.append(self)
+        try:
+            yield
+        finally:
+            _KEPT.remove(self)
+            self.close()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For the length of a nested run, whose backward passes are not this one's. Involves no other rank."""
+        before = self._is_paused
+        self._pause(True)
+        try:
+            with self.no_sync():
+                yield
+        finally:
+            self._pause(before)
 
     def use_comm_hook(self, hook: CommHook) -> None:
         if self.grad_sync is GradSyncStrategy.NO_SYNC:
@@ -197,7 +221,22 @@ class Replica:
         if self._syncs == _SYNCS_BEFORE_NAMING_UNUSED:
             self.name_unused()
 
+    def _pause(self, is_paused: bool) -> None:
+        self._is_paused = is_paused
+        if self.reducer is not None:
+            self.reducer.pause(is_paused)
+
     # Following the module's parameters
+
+    def _find_keeper(self) -> "Replica | None":
+        """The replica of the fit that is running, which goes on syncing any parameters that this one shares."""
+        keeper = _KEPT[-1] if _KEPT else None
+        if keeper is None or keeper is self or keeper._is_paused or keeper.team is not self.team:
+            return None
+        return keeper if keeper.reducer is not None else None
+
+    def _take_inventory(self) -> Inventory:
+        return Inventory(self.module, without=() if self._keeper is None else set(self._keeper._inventory.ids))
 
     def _join_peers(self) -> None:
         if self.team.size != self.team.world.size and tables_in(self.module):
@@ -212,7 +251,7 @@ class Replica:
         mine = set(self._inventory.ids)
         for other in list(_OPEN):
             theirs = set(other._inventory.ids)
-            if other.team is self.team and theirs and theirs <= mine:
+            if other not in _KEPT and other.team is self.team and theirs and theirs <= mine:
                 other.close()
         _OPEN.add(self)
 
@@ -238,9 +277,11 @@ class Replica:
 
     def _follow_changes(self) -> bool:
         """Whether the reducer had to be made anew."""
-        if not self._inventory.is_outdated():
+        keeper = self._find_keeper()
+        if keeper is self._keeper and not self._inventory.is_outdated():
             return False
-        old, self._inventory = self._inventory, Inventory(self.module)
+        old, self._keeper = self._inventory, keeper
+        self._inventory = self._take_inventory()
         if (old.ids, old.layouts) == (self._inventory.ids, self._inventory.layouts):
             return False  # only a module without parameters came or went, which one rank may do alone
         known = set(old.ids)

@@ -26,7 +26,7 @@ from lightning_ddpx.trainer.private.compat import after_gradient_hooks
 from lightning_ddpx.trainer.private.evaluation import extend_evaluation
 from lightning_ddpx.trainer.private.loaders import extend_loaders
 from lightning_ddpx.trainer.private.results import extend_logging
-from lightning_ddpx.trainer.private.signals import extend_signals
+from lightning_ddpx.trainer.private.signals import extend_signals, mark_terminated
 from lightning_ddpx.trainer.private.training import extend_training
 
 # The hooks that run while gradients exist, or that decide when they are cleared.
@@ -47,7 +47,7 @@ class Run(Scope):
     """A scope that knows its Trainer."""
 
     def __init__(self, trainer: Trainer, team: Team) -> None:
-        self.trainer = trainer
+        self.trainer, self.task = trainer, trainer.state.fn
         self.model: nn.Module | None = trainer.model  # wrapped, once a fit has started
         self._books = Books(trainer, team)
         super().__init__(team, trainer.strategy.root_device, self._books.write, self._hook_owners)
@@ -93,6 +93,9 @@ class Run(Scope):
                 self.enter_context(wrapped(scaler, UNSCALE_METHOD, self._unscale))
 
     def end(self) -> None:
+        if self.trainer.received_sigterm and isinstance(self.outer, Run):  # it stops that run too, and is no failure
+            self.outer.sigterm.stop()
+            mark_terminated(self.outer.trainer)
         if self.trainer.interrupted:
             self.abandon()
         else:
@@ -124,12 +127,18 @@ class Run(Scope):
 
 
 class BatchNormSync(LayerSync):
+    """It restores only what it has converted, since an outer run may be using the same layers."""
+
+    def __init__(self) -> None:
+        self._converted: list[nn.Module] = []
+
     def apply(self, model: nn.Module) -> nn.Module:
-        synchronize_batch_norm(model)
+        self._converted += synchronize_batch_norm(model)
         return model
 
     def revert(self, model: nn.Module) -> nn.Module:
-        restore_batch_norm(model)
+        while self._converted:
+            restore_batch_norm(self._converted.pop())
         return model
 
 

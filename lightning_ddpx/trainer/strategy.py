@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ddpx.comm.groups import check_backend, close_destroyed_teams, find_team, world_team
-from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.data.lengths import agree_on_length
 from lightning_ddpx.run import collectives, options, processes
@@ -129,9 +128,10 @@ class DDPXStrategy(StrategyBase):
     def setup_environment(self) -> None:
         super().setup_environment()
         processes.forgive_ranks()
-        team = world_team() if self.world_size > 1 else Solo()  # an earlier Trainer may have left a group
-        if (trainer := running_trainer_of(self.lightning_module)) is None:  # a script only wants the process group
+        team, trainer = self._ranks, running_trainer_of(self.lightning_module)
+        if trainer is None or (self._runs and self._runs[-1].task == trainer.state.fn):  # called by hand, to connect
             team.prepare(self.backend)
+            team.set_defaults(self.backend, self.timeout)
         else:
             run = runs.Run(trainer, team)
             self._runs.append(run)
@@ -226,7 +226,7 @@ class DDPXStrategy(StrategyBase):
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         team = self._team()
-        if team.size > 1 and checkpoints.is_split(self._module, self.shard_optimizer):
+        if team.size > 1 and self._is_split:
             return whole_state(team, optimizer, shards_in(self._module), self.shard_optimizer)
         return super().optimizer_state(optimizer)
 
@@ -247,9 +247,8 @@ class DDPXStrategy(StrategyBase):
     # Collectives
 
     def barrier(self, name: str | None = None, *args: Any, **kwargs: Any) -> None:
-        # A script that saves after it has caught an error has its file by now, whichever ranks are left.
-        is_rescue = name == "Trainer.save_checkpoint" and self._was_interrupted
-        with contextlib.suppress(RankError) if is_rescue else contextlib.nullcontext():
+        # A script that saves after it has caught an error must not wait for ranks that may be gone.
+        if not (name == "Trainer.save_checkpoint" and self._was_interrupted and not self._is_split):
             collectives.barrier(self._team())
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
@@ -273,6 +272,14 @@ class DDPXStrategy(StrategyBase):
         return self._runs[-1] if self._runs else Scope()
 
     @property
+    def _ranks(self) -> Team:
+        return world_team() if self.world_size > 1 else Solo()  # an earlier Trainer may have left a group
+
+    @property
+    def _is_split(self) -> bool:
+        return checkpoints.is_split(self._module, self.shard_optimizer)
+
+    @property
     def _was_interrupted(self) -> bool:
         trainer = trainer_of(self.lightning_module)
         return trainer is not None and trainer.interrupted
@@ -283,6 +290,4 @@ class DDPXStrategy(StrategyBase):
             if for_values and self.world_size > 1:
                 warnings.warn(_ALONE_AFTER_FAILURE.format(rank=self.global_rank), stacklevel=3)
             return Solo()
-        if group is not None:
-            return find_team(group)
-        return world_team() if self.world_size > 1 else Solo()
+        return self._ranks if group is None else find_team(group)

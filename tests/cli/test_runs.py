@@ -30,7 +30,7 @@ def test_with_no_arguments_it_learns_and_says_so_once(tmp_path):
     assert run.summary["val_loss"] < run.summary["before"]["val_loss"] - 0.5
     assert output.count("val_mrr") == output.count("train: 1,024 subjects") == output.count(str(folder)) == 1
     assert "160/160" in output
-    assert not [word for word in ("Tip", "Warning", "site-packages", "TPU") if word in output], output
+    assert not [word for word in ("Tip", "Warning", "Exception", "site-packages", "TPU") if word in output], output
     assert (folder / "logs/version_0/metrics.csv").is_file()
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
     curves = run.checkpoint["callbacks"]["Curves"]

@@ -27,7 +27,6 @@ def seen_by_others():
 def nest():
     team = connect()
     before, seen = {name: copy.copy(value) for name, value in vars(team).items() if type(value) is list}, []
-    outside = seen_by_others()
     with Scope(team) as outer:
         outer.open("gloo", 41)
         feed = TrainingFeed(team, outer.sigterm, lambda: (None if rank() else ("a batch", 0, 0), True))
@@ -39,7 +38,7 @@ def nest():
                 seen.append(seen_by_others())
                 inner.finish()
             seen.append(seen_by_others())
-    assert seen_by_others() == outside
+    assert seen_by_others() == (2, "gloo", 41, [0, 1])  # calls after a run keep its backend and timeout
     assert before and all(vars(team)[name] == value for name, value in before.items())
     return seen
 
@@ -73,6 +72,14 @@ def test_patches_nest_and_touch_one_object():
             assert (one.say(), other.say()) == ("PLAIN?", "plain")
         assert one.say() == "plain!"
     assert type(one) is Plain and not vars(one)
+
+
+def test_a_method_that_was_set_on_the_object_runs_below_the_mixins():
+    one = Plain()
+    one.say = own = lambda: "own"
+    with extended(one, Loud, mark="!"):
+        assert one.say() == "own!"
+    assert type(one) is Plain and vars(one) == {"say": own}
 
 
 def test_the_search_for_metrics_is_repeated_only_when_they_may_have_changed():

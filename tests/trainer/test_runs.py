@@ -11,7 +11,8 @@ from operator import attrgetter
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
@@ -20,7 +21,7 @@ from lightning_ddpx import DistributedDataParallel, RankError, StepProfiler, all
 from lightning_ddpx.comm.watchdog import monitor
 from tests.oracles import assert_same, gradients
 from tests.ranks import Ranks, rank
-from tests.trainer.jobs import Regression, Validated, X, deal, in_batches, own, steps_of, train_alone, trainer
+from tests.trainer.jobs import Regression, Validated, X, deal, in_batches, own, sgd, steps_of, train_alone, trainer
 from tests.trainer.test_shards import SHARDED, Coded
 from tests.trainer.test_strategy import loader
 
@@ -79,6 +80,84 @@ def test_a_hook_may_fit_with_another_trainer(ranks, options, inner):
     assert_same(ranks(2).run(fit_around_probes, options, inner), [want] * 2)
 
 
+class Probe(Regression):
+    """Trains a head of its own on another model's features, whose gradient it computes but does not use."""
+
+    def __init__(self, encoder):
+        super().__init__(seed=0)
+        self.encoder = encoder
+
+    def forward(self, rows):
+        return self.head(self.encoder.body(X[rows])).squeeze(1)
+
+    def configure_optimizers(self):
+        return sgd(self.head.parameters())
+
+    def on_train_batch_end(self, *_):
+        self.last_gradient = self.encoder.body[0].weight.grad.clone()
+        self.encoder.zero_grad()
+
+
+def share_the_model(how, options):
+    def probe(job, model):
+        if job.current_epoch:
+            return
+        model.zero_grad()
+        if how == "fit":
+            inner = Probe(model)
+            trainer(options, sync_batchnorm=True, max_epochs=1).fit(inner, own(UNEVEN))
+            found.append(inner.last_gradient)
+        else:
+            wrapper = DistributedDataParallel(model if how == "whole" else model.body)
+            model.body(X[rank() :: 2]).sin().sum().backward()
+            found.append(model.body[0].weight.grad.clone())
+            wrapper.close()
+
+    model, found = Regression(norm=True), []
+    trainer(options, sync_batchnorm=True, callbacks=LambdaCallback(on_train_epoch_end=probe)).fit(model, own(UNEVEN))
+    return dict(model.named_parameters()), found[0]
+
+
+def over_all_rows(model, index, batches):
+    return model.losses(torch.cat(list(batches.values()))).mean()
+
+
+@pytest.mark.parametrize(("how", "options"), [("fit", {}), ("fit", GLOO), ("whole", SHARDED), ("part", GLOO)])
+def test_a_second_trainer_or_wrapper_may_hold_the_running_model(ranks, how, options):
+    steps, halfway, model = steps_of(UNEVEN), Regression(0, norm=True), Regression(0, norm=True)
+    train_alone(model, steps, over_all_rows)
+    train_alone(halfway, steps, over_all_rows, epochs=1)
+    if how == "fit":
+        probe = Probe(halfway)
+        train_alone(probe, steps[:-1], over_all_rows, epochs=1, optimizer=probe.configure_optimizers())
+        halfway.zero_grad()
+        over_all_rows(probe, 0, steps[-1]).backward()
+    else:
+        (halfway.body(X).sin().sum() / 2).backward()
+    want = dict(model.named_parameters()), halfway.body[0].weight.grad
+    assert_same(ranks(2).run(share_the_model, how, options), [want] * 2, 1e-9)
+
+
+def weigh_a_shared_layer():
+    torch.manual_seed(0)
+    shared, found = nn.Linear(4, 4), []
+    wrappers = [DistributedDataParallel(nn.Sequential(shared, nn.Linear(4, 1))) for _ in range(2)]
+
+    def use_both(_):
+        shared.zero_grad()
+        shared(X[rank()]).sum().backward()
+        found.append(shared.weight.grad[0].clone())
+
+    fit_with_hook(use_both, {})
+    for wrapper in wrappers:
+        wrapper.close()
+    return found
+
+
+def test_a_parameter_of_two_wrappers_is_weighed_once(ranks):
+    assert_same(ranks(2).run(weigh_a_shared_layer), [[X[:2].mean(0), X[0], X[0]]] * 2)
+
+
 def fail_on_rank_one(options=None):
     model, job = Regression(), trainer(options)
     model.on_train_batch_end = lambda *_: 1 / (rank() - 1)
@@ -94,6 +173,39 @@ def fit_around_failures(options):
 @pytest.mark.parametrize("options", [SHARDED, GLOO])
 def test_a_run_goes_on_after_one_inside_it_has_failed(ranks, options):
     assert_same(ranks(2).run(fit_around_failures, options), [fit_without_hook()] * 2)
+
+
+def fail_before_the_ranks_have_met_again():
+    def fail_twice(_):
+        fail_on_rank_one()
+        if rank() == 1:
+            raise FloatingPointError("the second fault")
+
+    with pytest.raises((FloatingPointError, RankError), match="the second fault"):
+        fit_with_hook(fail_twice, {})
+    return fit_with_hook(lambda _: None, {})
+
+
+def test_a_second_fault_reaches_all_ranks_and_their_next_runs_belong_together(ranks):
+    assert_same(ranks(2).run(fail_before_the_ranks_have_met_again), [fit_without_hook()] * 2)
+
+
+def terminate_within(folder):
+    def probe(*_):
+        model = Regression()
+        model.on_train_batch_end = lambda *_: rank() and os.kill(os.getpid(), signal.SIGTERM)
+        trainer().fit(model, loader(2))
+
+    callbacks = [LambdaCallback(on_train_epoch_end=probe), OnExceptionCheckpoint(folder)]
+    with pytest.raises(SIGTERMException):
+        trainer(SHARDED, callbacks=callbacks, enable_checkpointing=True, default_root_dir=folder).fit(
+            Regression(), loader(2)
+        )
+
+
+def test_sigterm_in_a_nested_run_lets_the_outer_save_all_its_shards(ranks, tmp_path):
+    ranks(2).run(terminate_within, tmp_path)
+    assert len(torch.load(tmp_path / "on_exception.ckpt")["optimizer_states"][0]["state"]) == 4
 
 
 def fit_and_test_within():
@@ -136,7 +248,8 @@ def test_a_second_wrapper_gets_its_backend_and_fillers_count_in_neither(ranks, o
 def use_collectives_after_a_failure(options, folder):
     job = fail_on_rank_one(options)
     time.sleep(0.2 * rank())
-    job.save_checkpoint(folder / "rescued.ckpt")
+    if rank() == 0 or options == SHARDED:
+        job.save_checkpoint(folder / "rescued.ckpt")
     strategy, mine = job.strategy, torch.tensor(rank() + 1.0)
     gathered, word = strategy.all_gather(mine).tolist(), strategy.broadcast(f"from {rank()}", 1)
     state = torch.load(folder / "rescued.ckpt")["optimizer_states"][0]["state"]
@@ -190,15 +303,15 @@ def fit_in_new_groups(options, late_rank, fails):
             fail_on_rank_one(options)
         wrapper = DistributedDataParallel(nn.Linear(1, 1))  # it lives on, and must not keep the old group alive
         dist.barrier()
+        time.sleep(0.3 if number == late_rank else 0)
         dist.destroy_process_group()
-        time.sleep(1.5 if number == late_rank else 1)
         trainer(options, devices=2).fit(model := Regression(number), loader(2))
         weights.append(model.state_dict())
     wrapper.close()
     return weights
 
 
-@pytest.mark.parametrize(("options", "late_rank", "fails"), [({}, 0, False), ({}, 1, False), (GLOO, 0, True)])
+@pytest.mark.parametrize(("options", "late_rank", "fails"), [({}, 0, False), ({}, 1, True), (GLOO, None, True)])
 def test_a_fit_may_follow_destroy_process_group(options, late_rank, fails):
     job = Ranks(2)
     weights = job.run(fit_in_new_groups, options, late_rank, fails)
@@ -210,7 +323,10 @@ def set_up_before_a_model():
     job = trainer(GLOO)
     job.strategy.setup_environment()
     told = job.strategy.broadcast(rank() + 7), job.strategy.resolved_backend == "gloo"
-    job.fit(model := Regression(), loader(2))
+    model = Regression()
+    model.on_train_epoch_start = job.strategy.setup_environment
+    job.fit(model, loader(2))
+    del model.on_train_epoch_start
     job.strategy.setup_environment()
     pickle.dumps(job.strategy)
     return told, model.state_dict(), changes_to(job)

@@ -7,7 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 
@@ -32,6 +32,7 @@ REPORT_SECONDS = 60.0  # a wait this long is reported, with the late rank's stac
 CHECK_SECONDS = 3.0  # how often a wait is checked for being a deadlock
 ANSWER_SECONDS = 2.0  # a living rank answers within this
 GRACE_SECONDS = 8.0  # what a busy rank gets to notice a fault, or to finish its step after SIGTERM
+CLOSING_SECONDS = 3 * POLL_SECONDS  # how long rank 0 keeps the store, for the others to stop reading it
 
 STORE_IS_GONE = "rank 0, or the launcher that holds the job's store, has exited or was killed."
 
@@ -48,7 +49,7 @@ class Monitor:
     def __init__(self, store: dist.Store, team: "Team") -> None:
         self.is_retired = False
         self._team, self._rank, self._size = team, team.rank, team.size
-        self._fault: str | None = None
+        self._faults: dict[int, str] = {}  # by how many the ranks had been through before
         self._fault_time = 0.0
         self._has_noticed = False
         # The current wait in a call of ours.
@@ -60,7 +61,7 @@ class Monitor:
         self._board = Board(store, team.rank, team.size, self._answer, self._tick)
 
     def check(self) -> None:
-        if self._fault is not None:
+        if self._faults and self._fault is not None:
             self._has_noticed = True
             raise self._error(self._fault)
 
@@ -106,8 +107,8 @@ class Monitor:
         """Tell every rank why the job ends, unless they have been told."""
         self._has_noticed = True
         if self._fault is None:
-            self._note(fault)
-            self._board.post((_Notice.FAULT, fault), ANSWER_SECONDS, frozenset(gone))
+            self._note(self._team.faults, fault)
+            self._board.post((_Notice.FAULT, (self._team.faults, fault)), ANSWER_SECONDS, frozenset(gone))
 
     def outlive_rank_zero(self) -> None:
         """After a fault, wait while rank 0 winds up: launchers kill every rank as soon as one has exited."""
@@ -127,21 +128,24 @@ class Monitor:
     def retire(self) -> None:
         """This rank has wound up after a fault."""
         self._has_noticed = self.is_retired = True
-        self._note("its connections to the other ranks have been closed.")
 
     def close(self, store_stays: bool) -> None:
         self._has_noticed = True
         # The store may go with rank 0's group, and torch is loud about reading a store that has gone.
         if self._rank == 0 and not store_stays:
-            self._board.post((_Notice.CLOSING, None), 3 * POLL_SECONDS, frozenset([0]))
+            self._board.post((_Notice.CLOSING, None), CLOSING_SECONDS, frozenset([0]))
         self._board.stop()
 
     def _error(self, fault: str) -> RankError:
         return RankError(f"Rank {self._rank} stops in {self._team.control.call}: {fault}")
 
-    def _note(self, fault: str) -> None:
-        if self._fault is None:
-            self._fault_time, self._fault = time.monotonic(), fault
+    @property
+    def _fault(self) -> str | None:
+        return self._faults.get(self._team.faults)
+
+    def _note(self, number: int, fault: str) -> None:
+        if number not in self._faults:
+            self._fault_time, self._faults[number] = time.monotonic(), fault
 
     def _is_waiting(self) -> bool:
         return time.monotonic() - self._last_wait_time < 2 * ANSWER_SECONDS
@@ -180,10 +184,10 @@ class Monitor:
 
     # These run in the board's thread.
 
-    def _answer(self, notice: tuple[_Notice, str]) -> Status | None:
-        kind, text = notice
+    def _answer(self, notice: tuple[_Notice, Any]) -> Status | None:
+        kind, content = notice
         if kind is _Notice.FAULT:
-            self._note(text)
+            self._note(*content)
         elif kind is _Notice.CLOSING and self._rank != 0:
             self._board.disconnect()
         elif kind is _Notice.ROLL_CALL:
@@ -196,7 +200,7 @@ class Monitor:
         if self._has_noticed or self._team.run is None or self._team.world is not self._team:
             return
         if not self._board.reachable:
-            self._note(STORE_IS_GONE)
+            self._note(self._team.faults, STORE_IS_GONE)
         if self._fault is not None and time.monotonic() - self._fault_time > GRACE_SECONDS:
             self._end_process()
         self._watch_torch_call()
@@ -220,7 +224,7 @@ class Monitor:
 def check_world(team: "Team") -> None:
     """A run's faults are announced to all ranks, so a wait in a subgroup must look there too."""
     monitor = team.world.monitor
-    if team.world is not team and monitor is not None and not monitor.is_retired:
+    if team.world is not team and monitor is not None:
         monitor.check()
 
 

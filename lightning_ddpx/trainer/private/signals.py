@@ -19,9 +19,13 @@ def extend_signals(scope: Scope, trainer: Trainer) -> None:
     scope.enter_context(extended(trainer._signal_connector, SignalConnector, scope=scope))
 
 
+def mark_terminated(trainer: Trainer) -> None:
+    trainer._signal_connector.received_sigterm = True
+
+
 def stop_for_sigterm(trainer: Trainer) -> SIGTERMException:
     """What to raise once a vote has told of one."""
-    trainer._signal_connector.received_sigterm = True
+    mark_terminated(trainer)
     # If another rank exits with an error, Lightning kills rank 0, which may be saving.
     return SIGTERMException(143 if trainer.is_global_zero else 0)
 
