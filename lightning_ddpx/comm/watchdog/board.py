@@ -39,6 +39,8 @@ class Board:
                 missing = set(range(self._size)) - skip
                 while missing and time.monotonic() < deadline:
                     time.sleep(0.02)
+                    if not self.reachable:  # the store is about to go
+                        return
                     for rank in sorted(missing):
                         key = f"answer/{number}/{rank}"
                         if store.check([key]):
