@@ -197,6 +197,8 @@ class Lockstep:
         self.replica.claim_overlap()
         if self._step.is_filler:
             self._until_step_ends.enter_context(self._metrics.undoing_updates())
+        else:
+            self._metrics.stop_watching()
 
     def _end_step(self, call: Call[_Outcome], has_loss: bool = False, calls: int = 0) -> Answers[_Outcome]:
         outcomes = self._team.exchange(call, _Outcome(self._log.release(), has_loss, calls))

@@ -33,6 +33,10 @@ class MetricSearch:
             self._holders = self._list_holders(owners)
         return self._found
 
+    def forget(self) -> None:
+        """Let go of the places, which may hold an epoch's outputs."""
+        self._places, self._holders = [], []
+
     def _list_holders(self, owners: Sequence[object]) -> list[Any]:
         items = (item for place in self._places if place for item in _items_of(place))
         return [*owners, *(item for item in items if isinstance(item, _HOLDERS))]

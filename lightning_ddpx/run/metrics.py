@@ -95,6 +95,11 @@ class Metrics:
             if not _torchmetrics.has_own_sync(metric) and metric.dist_sync_fn is None and metric.process_group is None:
                 self._syncs[name] = StateSync(metric, name)
                 self._undo.enter_context(assigned(metric, _torchmetrics.SYNC_METHOD, self._syncs[name]))
+        self._search.forget()
+
+    def stop_watching(self) -> None:
+        """This rank is a filler no longer."""
+        self._search.forget()
 
     @contextlib.contextmanager
     def undoing_updates(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A run without Lightning."""
 
 import copy
+import weakref
 from unittest import mock
 
 import pytest
@@ -95,3 +96,10 @@ def test_the_search_for_metrics_is_repeated_only_when_they_may_have_changed():
     assert list(search.find()) == ["Sequential[0].0.deep", "Plain[0].by_name.late.0"]
     module[0]["deep"] = new = SumMetric()
     assert search.find()["Sequential[0].0.deep"] is new
+
+    callback.outputs.append({"loss": torch.ones(1)})
+    output = weakref.ref(callback.outputs[-1]["loss"])
+    search.find()
+    search.forget()
+    callback.outputs.clear()
+    assert output() is None and len(search.find()) == 2
