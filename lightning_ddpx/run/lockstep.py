@@ -209,8 +209,7 @@ class Lockstep:
         self, outcomes: Answers[_Outcome], contributors: tuple[int, ...], idle: tuple[int, ...]
     ) -> None:
         """A rank that left early has missed updates to its buffers, so they come from one that got furthest."""
-        furthest = max(outcomes.facts, key=lambda rank: outcomes.facts[rank].calls)
-        source = contributors[0] if contributors else furthest
+        source = contributors[0] if contributors else max(outcomes.facts, key=lambda rank: outcomes.facts[rank].calls)
         self.replica.take_buffers_from(source)
         if idle:
             copy_from(self._team, source, synchronized_statistics(self.replica.module))
