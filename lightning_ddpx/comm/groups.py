@@ -11,7 +11,7 @@ from lightning_ddpx.comm.team import Solo, Team
 
 BACKENDS = ("auto", "shm", "gloo", "nccl")
 
-_ALONE = Solo()
+ALONE = Solo()  # shared, so no run may be opened on it
 _WORLDS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Team]" = weakref.WeakKeyDictionary()
 _DEFAULTS: list[Team] = []  # not a context variable, since autograd's threads must see it
 
@@ -25,13 +25,13 @@ def find_team(group: dist.ProcessGroup | None = None) -> Team:
         return world
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError(f"Rank {dist.get_rank()} is not a member of the process group that it passed.")
-    return _ALONE if group.size() == 1 else world.subgroup(group)
+    return ALONE if group.size() == 1 else world.subgroup(group)
 
 
 def world_team() -> Team:
     group = dist.group.WORLD if dist.is_available() else None
     if group is None or group.size() == 1:
-        return _ALONE
+        return ALONE
     if group not in _WORLDS:
         close_destroyed_teams()
         _WORLDS[group] = Team(group)
@@ -49,7 +49,7 @@ def default_team(team: Team) -> Iterator[None]:
 
 
 def working_alone(condition: bool = True) -> contextlib.AbstractContextManager[None]:
-    return default_team(_ALONE) if condition else contextlib.nullcontext()
+    return default_team(ALONE) if condition else contextlib.nullcontext()
 
 
 def connect(group: dist.ProcessGroup | None = None, backend: str = "auto") -> Team:

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.comm.team import Solo
+from lightning_ddpx.comm.groups import ALONE, find_team
 from lightning_ddpx.contrastive.kernels import log_sum_exp
 from lightning_ddpx.contrastive.pairs import Pairs, find_problem
 from lightning_ddpx.contrastive.tiles import tiles
@@ -65,7 +64,7 @@ class RetrievalMetrics(Metric):
 
     @torch.no_grad()
     def compute(self) -> dict[str, Tensor]:
-        team = find_team(self.process_group) if self._across_ranks else Solo()
+        team = find_team(self.process_group) if self._across_ranks else ALONE
         a, b = (torch.cat(view) if view else torch.empty(0, 0, device=self.device) for view in (self.a, self.b))
         pairs = Pairs("RetrievalMetrics", team, a, b, torch.cat(self.groups) if self.groups else None)
         with torch.autocast(a.device.type, enabled=False):

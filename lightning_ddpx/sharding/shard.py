@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from lightning_ddpx.comm.agree import Explain, Problem, raise_first
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle, Request, StandIn, Turn
-from lightning_ddpx.comm.groups import world_team
+from lightning_ddpx.comm.groups import ALONE, world_team
 from lightning_ddpx.comm.reports import RankError
-from lightning_ddpx.comm.team import Solo, Team
+from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.assembly import assemble, wants_whole_tables
 from lightning_ddpx.sharding.cache import RowCache, fingerprints
 from lightning_ddpx.sharding.partition import Partition
@@ -21,7 +21,6 @@ from lightning_ddpx.sharding.problems import bad_input
 from lightning_ddpx.sharding.route import Route
 
 _COMPARED_ROWS = 4
-_ALONE = Solo()
 _SHARDS: "weakref.WeakValueDictionary[str, Shard]" = weakref.WeakValueDictionary()
 _USES: Counter[str] = Counter()
 _ON_EVERY_RANK = "Each rank holds some rows of the table, so call state_dict() on every rank, and then save it on one."
@@ -70,7 +69,7 @@ class Shard:
 
     def team(self) -> Team:
         if not self.is_split:
-            return _ALONE
+            return ALONE
         team, size = world_team(), len(self.partition.counts)
         if (team.rank, team.size) != (self.rank, size):
             raise RuntimeError(

@@ -11,13 +11,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
-from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.comm.team import Solo, Team
+from lightning_ddpx.comm.groups import ALONE, find_team
+from lightning_ddpx.comm.team import Team
 from lightning_ddpx.trainer.private.training import watching_fetches
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 _SUMMARY: Call[dict[str, float]] = Call("StepProfiler's summary", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
-_ALONE = Solo()
 _KEYS = ("data_ms", "compute_ms", "sync_ms", "wait_ms", "sent_bytes")
 _NOTABLE = 0.2  # of a step
 
@@ -90,7 +89,7 @@ class StepProfiler(Callback):
 
 
 def _team(trainer: Trainer) -> Team:
-    return find_team() if trainer.world_size > 1 else _ALONE
+    return find_team() if trainer.world_size > 1 else ALONE
 
 
 def _read(trainer: Trainer) -> tuple[float, float, float, int]:

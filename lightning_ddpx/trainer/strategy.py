@@ -14,7 +14,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ddpx.comm.groups import check_backend, close_destroyed_teams, find_team, world_team
+from lightning_ddpx.comm.groups import ALONE, check_backend, close_destroyed_teams, find_team, world_team
 from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.data.lengths import agree_on_length
 from lightning_ddpx.run import collectives, options, processes
@@ -289,5 +289,5 @@ class DDPXStrategy(StrategyBase):
         if self._runs and self._runs[-1].has_failed:
             if for_values and self.world_size > 1:
                 warnings.warn(_ALONE_AFTER_FAILURE.format(rank=self.global_rank), stacklevel=3)
-            return Solo()
+            return ALONE
         return self._ranks if group is None else find_team(group)
