@@ -24,6 +24,7 @@ tree_map_only = _pytree.tree_map_only
 
 copy_each = torch._foreach_copy_
 zero_each = torch._foreach_zero_
+multiply_each = torch._foreach_mul_
 count_holders = Tensor._use_count  # type: ignore[attr-defined]
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 
@@ -55,6 +56,10 @@ is_profiling = torch.autograd._profiler_enabled
 def after_backward(callback: Callable[[], None]) -> None:
     """Called from inside a backward pass."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def in_backward() -> bool:
+    return current_backward() != -1
 
 
 def node_class(function: type[torch.autograd.Function]) -> type:
@@ -93,6 +98,11 @@ def has_step_post_hooks(optimizer: Optimizer) -> bool:
     return bool(optimizer._optimizer_step_post_hooks)
 
 
+def steps_in_backward(parameter: Tensor) -> bool:
+    """Whether torch's `_apply_optimizer_in_backward` has been used on it."""
+    return "_in_backward_optimizers" in vars(parameter)
+
+
 def forget_workers(loader: DataLoader) -> None:
     loader._iterator = None
 
@@ -101,6 +111,29 @@ def forget_workers(loader: DataLoader) -> None:
 
 store_of = distributed_c10d._get_process_group_store
 group_named = distributed_c10d._resolve_process_group
+# Each operator's public name, and the position of the argument whose tensors must have the same sizes on all ranks.
+C10D_OPERATORS = {
+    "allgather_": ("all_gather", 0),
+    "allgather_coalesced_": ("all_gather_coalesced", 0),
+    "_allgather_base_": ("all_gather_into_tensor", 0),
+    "allgather_into_tensor_coalesced_": ("all_gather_into_tensor", 0),
+    "allreduce_": ("all_reduce", 0),
+    "allreduce_coalesced_": ("all_reduce", 0),
+    "alltoall_": ("all_to_all", None),
+    "alltoall_base_": ("all_to_all_single", 1),
+    "barrier": ("barrier", None),
+    "monitored_barrier_": ("barrier", None),
+    "broadcast_": ("broadcast", 0),
+    "gather_": ("gather", 1),
+    "reduce_": ("reduce", 0),
+    "reduce_scatter_": ("reduce_scatter", 1),
+    "_reduce_scatter_base_": ("reduce_scatter_tensor", 1),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor", 1),
+    "scatter_": ("scatter", 0),
+    "send": ("send", None),
+    "recv_": ("recv", None),
+    "recv_any_source_": ("recv", None),
+}
 
 
 def timeout_of(group: dist.ProcessGroup) -> float | None:

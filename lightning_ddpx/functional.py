@@ -15,7 +15,7 @@ from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.collectives import average_in_place
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.data.sharding import without_padding
+from lightning_ddpx.data.samplers import UnpaddedSampler
 from lightning_ddpx.sharding.clipping import clip_by_norm
 from lightning_ddpx.sharding.embedding import DistEmbedding, shards_in
 from lightning_ddpx.sharding.shard import split_tables
@@ -149,7 +149,7 @@ def get_dataset_sampler(
     if world_size == 1:
         return None
     sampler: DistributedSampler = DistributedSampler(dataset, world_size, global_rank, shuffle, seed)  # type: ignore[arg-type]
-    return sampler if pad else without_padding(sampler)
+    return sampler if pad else UnpaddedSampler(sampler)
 
 
 def device(module: nn.Module) -> torch.device:

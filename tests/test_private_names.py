@@ -18,12 +18,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
+from lightning.fabric.utilities import data as fabric_data
 from lightning.pytorch import loops
 from lightning.pytorch.overrides import distributed as overrides
 from lightning.pytorch.strategies import DDPStrategy, launchers
 from lightning.pytorch.trainer import call, connectors
 from lightning.pytorch.trainer.connectors.logger_connector import result
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities import CombinedLoader, data
 from torch import nn
 
 import lightning_ddpx
@@ -49,6 +50,8 @@ PINS = {
     "trainer._logger_connector.update_eval_step_metrics": "step",
     "trainer._val_check_time_interval": None,
     "trainer._results": None,
+    "trainer.fit_loop.is_resuming": None,
+    "trainer.fit_loop.on_run_end": "",
     "trainer.fit_loop.epoch_progress.current.processed": None,
     "trainer.precision_plugin._after_closure": "model optimizer",
     "trainer.predict_loop._combined_loader": None,
@@ -81,7 +84,14 @@ PINS = {
     "fetcher._start_profiler": "",
     "fetcher._stop_profiler": "",
     "fetcher.done": None,
+    "fetcher.batches": None,
+    "fetcher.fetched": None,
+    "fetcher.iterator": None,
+    "fetcher.length": None,
     "combined._mode": None,
+    "combined._spec.flatten_up_to": None,
+    "fabric_data._reinstantiate_wrapped_cls": "orig_object args explicit_cls kwargs",
+    "data._get_dataloader_init_args_and_kwargs": "dataloader sampler mode",
     "strategy._configure_launcher": "",
     "strategy._launcher": None,
     "strategy._layer_sync": None,
@@ -102,6 +112,7 @@ PINS = {
     "launchers._SubprocessScriptLauncher": "cluster_environment num_processes num_nodes",
     "loops._AutomaticOptimization": None,
     "loops._EvaluationLoop._is_sequential": None,
+    "loops._FitLoop": None,
     "loops._TrainingEpochLoop": None,
     "loops.fetchers._PrefetchDataFetcher": None,
     "overrides._IndexBatchSamplerWrapper": "batch_sampler",
@@ -120,7 +131,10 @@ PINS = {
     "torch._C._storage_Use_Count": None,
     "torch._C.DisableTorchFunctionSubclass": None,
     "torch._foreach_copy_": None,
+    "torch._foreach_mul_": None,
     "torch._foreach_zero_": None,
+    "torch.ops.c10d._allgather_base_": None,
+    "torch.ops.c10d._reduce_scatter_base_": None,
     "torch.Tensor._make_subclass": None,
     "torch.Tensor._use_count": None,
     "torch.Tensor._values": None,
@@ -151,7 +165,7 @@ PINS = {
     "optimizer._optimizer_step_post_hooks": None,
     "loader._iterator": None,
 }
-PINNED_ON_RANKS = {"_module_parameters", "_ddp_params_and_buffers_to_ignore"}
+PINNED_ON_RANKS = {"_module_parameters", "_ddp_params_and_buffers_to_ignore", "_in_backward_optimizers"}
 
 
 @functools.cache
@@ -172,6 +186,8 @@ def owners():
         optimizer=torch.optim.SGD(module.parameters()),
         loader=torch.utils.data.DataLoader([]),
         call=call,
+        data=data,
+        fabric_data=fabric_data,
         connectors=connectors,
         launchers=launchers,
         loops=loops,

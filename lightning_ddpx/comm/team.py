@@ -22,7 +22,7 @@ from lightning_ddpx.comm.transports.local import LocalTransport
 from lightning_ddpx.comm.watchdog.monitor import CLOSING_SECONDS, Monitor
 
 T = TypeVar("T")
-Listener = Callable[[Answers[Any]], None]
+Listener = Callable[..., None]
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 _BACKEND: Call[str] = Call("choosing a backend", filler=Filler.COUNTS, idle=Idle.MUST_CALL)

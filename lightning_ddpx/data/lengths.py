@@ -13,25 +13,40 @@ def agree_on_length(team: Team, loader: Any) -> Any:
     """`loader` itself if the lengths agree. Otherwise it claims the longest, or none if any rank's has none."""
     if team.size == 1:
         return loader
-    loader = loader.own_loader if isinstance(loader, _Unsized) else loader
+    loader = own_loader(loader)
     lengths = team.exchange(_LENGTHS, length_of(loader)).values()
     if len(set(lengths)) == 1:
         return loader
     return _Unsized(loader) if None in lengths else _Sized(loader, max(lengths))
 
 
-def check_none_is_empty(team: Team, loaders: list[Any]) -> None:
+def claim_length(loader: Any, length: int) -> None:
+    """For what `agree_on_length` returned, when the longest has changed."""
+    if isinstance(loader, _Sized):
+        vars(loader)["claimed_length"] = length
+
+
+def own_loader(loader: Any) -> Any:
+    """What was passed to `agree_on_length`."""
+    return loader.own_loader if isinstance(loader, _Unsized) else loader
+
+
+def check_none_is_empty(team: Team, lengths: list[int | None]) -> None:
     """For loaders that are cycled together: an empty one would end its rank's epoch, and lose the others' batches."""
-    mine = [length_of(loader) for loader in loaders]
-    for rank, lengths in team.exchange(_LENGTHS, mine, "that are combined").facts.items():
-        if 0 in lengths and set(lengths) != {0}:
-            raise ValueError(f"Of the combined loaders, rank {rank} has no batch in number {lengths.index(0)}.")
+    for rank, theirs in team.exchange(_LENGTHS, lengths, "that are combined").facts.items():
+        if 0 in theirs and set(theirs) != {0}:
+            raise ValueError(f"Of the combined loaders, rank {rank} has no batch in number {theirs.index(0)}.")
+
+
+def longest(team: Team, length: int | None) -> int | None:
+    lengths = team.exchange(_LENGTHS, length, "for the longest").values()
+    return None if None in lengths else max(lengths)
 
 
 def length_of(loader: Any) -> int | None:
     """The number of batches that this rank really has, if it is known."""
     try:
-        return len(loader.own_loader if isinstance(loader, _Unsized) else loader)
+        return len(own_loader(loader))
     except (TypeError, NotImplementedError):
         return None
 

@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
+_NESTED = (Mapping, list, tuple)
+
 
 def count_rows(batch: Any, advice: str) -> int:
     lengths: dict[str, int] = {}
@@ -24,6 +26,19 @@ def count_rows(batch: Any, advice: str) -> int:
         found = ", ".join(f"{path} has {length}" for path, length in lengths.items()) or "it holds no tensor"
         raise ValueError(f"A batch that is to be split needs one number of rows throughout, but {found}. {advice}")
     return max(lengths.values())
+
+
+def leading_size(batch: Any) -> int:
+    """A quick guess at the number of rows in any batch: the length of the first thing in it that has one."""
+    if hasattr(batch, "ndim") and hasattr(batch, "shape"):
+        return batch.shape[0] if batch.ndim else 0
+    if isinstance(batch, list) and batch and not hasattr(batch[0], "shape") and not isinstance(batch[0], _NESTED):
+        return len(batch)
+    if isinstance(batch, _NESTED):
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+    else:
+        parts = [part for part in getattr(batch, "__dict__", {}).values() if hasattr(part, "shape")]
+    return next(filter(None, map(leading_size, parts)), 0)
 
 
 def slice_rows(batch: Any, part: slice) -> Any:

@@ -1,139 +1,61 @@
 """Gives each rank its share of a loader: in the order of the user's sampler, with nothing added or left out."""
 
-import contextlib
 import copy
-import hashlib
-import pickle
-import random
+import threading
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import (
-    BatchSampler,
-    DataLoader,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    SequentialSampler,
-)
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, Sampler, TensorDataset
 
 from lightning_ddpx._torch import forget_workers
 from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.comm.objects import broadcast_bytes
+from lightning_ddpx.data.orders import layers
+from lightning_ddpx.data.samplers import ShardSampler, UnpaddedSampler
 
-_SEED: Call[int] = Call("sharing out a loader", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
-_ORDER: Call[Any] = Call("drawing an order", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+# Calls a loader's constructor again, with another source, which yields batches if the flag is set.
+Rebuild = Callable[[DataLoader, Any, bool], DataLoader]
 
-
-class ShardSampler(DistributedSampler):
-    """Rank r of W gets items r, r + W, ... of what `source` yields, so a step's batches make up one process's batch.
-
-    The order depends on the seed and the epoch alone: not on the number of ranks, nor on how each is seeded.
-    All ranks build it, and call `set_epoch`, together.
-    """
-
-    def __init__(self, source: Any, seed: int | None, epoch: int, whole_batches_of: int | None = None) -> None:
-        if not isinstance(source, Sized):
-            raise TypeError(
-                f"{type(source).__name__} has no __len__, so it cannot be shared out between ranks. Add one, or share "
-                "the data out yourself and set Trainer(use_distributed_sampler=False)."
-            )
-        team = find_team()
-        self.rank, self.num_replicas = team.rank, team.size
-        self.source: Any = source
-        self._multiple_of = whole_batches_of * self.num_replicas if whole_batches_of else 1
-        if seed is None:  # as under ddp: a plain shuffle has a fixed seed, and other samplers follow torch's
-            seed = 0 if type(source) is RandomSampler else torch.initial_seed()
-        generators = [getattr(part, "generator", None) for part in _layers(source)]
-        seed = next((one.initial_seed() for one in generators if isinstance(one, torch.Generator)), seed)
-        self.seed = team.exchange(_SEED, seed).first
-        self.epoch = -1
-        self.set_epoch(epoch)
-
-    def set_epoch(self, epoch: int) -> None:
-        if epoch == self.epoch:
-            return
-        self.epoch = epoch
-        for part in _layers(self.source):
-            if callable(set_epoch := getattr(part, "set_epoch", None)):
-                set_epoch(epoch)
-        with _seeded(self.source, self.seed + epoch):
-            order = list(self.source)
-        order = self._agree(order)
-        self.total_size = len(order) - len(order) % self._multiple_of
-        self._mine = order[self.rank : self.total_size : self.num_replicas]
-        self.num_samples = len(self._mine)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._mine)
-
-    def _agree(self, order: list[Any]) -> list[Any]:
-        """A sampler may have a source of chance that cannot be seeded from here."""
-        team = find_team()
-        if team.size == 1:
-            return order
-        is_torchs = type(self.source) in (SequentialSampler, RandomSampler)  # then the seed settles all but the length
-        difference = first_difference(team.exchange(_ORDER, len(order) if is_torchs else _digest(order)).facts)
-        if difference is None:
-            return order
-        if not is_torchs:
-            samples = sorted(Counter(map(_plain, _flatten(order))).items(), key=repr)
-            if not first_difference(team.exchange(_ORDER, _digest(samples)).facts):  # only their order differs
-                return pickle.loads(broadcast_bytes(team, _ORDER, pickle.dumps(order), 0))
-        raise ValueError(
-            f"{type(self.source).__name__} yields different samples on rank 0 and rank {difference.rank}"
-            + (f" ({difference.first} and {difference.other} of them)" if is_torchs else "")
-            + ", so sharing them out would lose some. If each rank has data of its own, set "
-            "Trainer(use_distributed_sampler=False). If the sampler draws at random, give it one seed on all ranks."
-        )
+_OWN_SAMPLER: Call[Any] = Call("comparing distributed samplers", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_SEED: Call[int | None] = Call("sharing a sampler's seed", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
-class _Unpadded(DistributedSampler):
-    """A `DistributedSampler` without the samples that it repeats to even out the ranks."""
-
-    def __init__(self, padded: DistributedSampler) -> None:
-        vars(self).update(vars(padded))
-        self._padded, self._size = padded, len(self.dataset)  # type: ignore[arg-type]
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-        self._padded.set_epoch(epoch)
-
-    def __len__(self) -> int:
-        return min(self.num_samples, len(range(self.rank, self._size, self.num_replicas)))
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(list(self._padded)[: len(self)])
-
-
-def shard_loader(loader: DataLoader, seed: int | None, epoch: int) -> DataLoader:
+def shard_loader(loader: DataLoader, seed: int | None, epoch: int, is_training: bool, rebuild: Rebuild) -> DataLoader:
     """A copy of `loader` that yields this rank's share, unless it is a stream or has been shared out already."""
-    if isinstance(loader.dataset, IterableDataset) or _distributed_sampler(loader):
+    if isinstance(loader.dataset, IterableDataset) or distributed_sampler(loader):
         return loader
     batches: Any = loader.batch_sampler
-    if batches is None:
-        return _with_sampler(loader, ShardSampler(loader.sampler, seed, epoch))
-    if loader.batch_size is None and type(batches).__iter__ is not BatchSampler.__iter__:
-        whole_batches = ShardSampler(batches, seed, epoch)
-        return replace(loader, sampler=whole_batches, batch_sampler=whole_batches)
-    # drop_last drops the last incomplete global batch, as one process would.
-    size = batches.batch_size if batches.drop_last else None
-    return _with_sampler(loader, ShardSampler(batches.sampler, seed, epoch, size))
+    is_given = batches is not None and loader.batch_size is None
+    is_custom = is_given and type(batches).__iter__ is not BatchSampler.__iter__
+    source = batches if is_custom else batches.sampler if is_given else loader.sampler
+    sampler = ShardSampler(source, loader.dataset, seed, epoch, yields_batches=is_custom, is_training=is_training)
+    if batches is not None and not is_custom:  # already now, since a constructor may start to iterate
+        sampler.batcher = (
+            batches if is_given else SimpleNamespace(batch_size=loader.batch_size, drop_last=loader.drop_last)
+        )
+    shared = with_source(loader, sampler, is_custom, rebuild)
+    if isinstance(shared.batch_sampler, BatchSampler):  # a callback may change its batch size
+        sampler.batcher = shared.batch_sampler
+    return shared
 
 
-def unpad_loader(loader: DataLoader, like_torchs: Sequence[Any] = ()) -> DataLoader:
+def unpad_loader(loader: DataLoader, rebuild: Rebuild, like_torchs: Sequence[Any] = ()) -> DataLoader:
     """`like_torchs` are subclasses that iterate in a way of their own, but pad as `DistributedSampler` does."""
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
-    if not isinstance(sampler, DistributedSampler) or isinstance(sampler, ShardSampler | _Unpadded):
+    batches = loader.batch_sampler
+    sampler = getattr(batches, "sampler", loader.sampler)
+    if not isinstance(sampler, DistributedSampler) or isinstance(sampler, ShardSampler | UnpaddedSampler):
         return loader
     if any(type(sampler).__iter__ is kind.__iter__ for kind in (DistributedSampler, *like_torchs)):
-        return _with_sampler(loader, _Unpadded(sampler))
+        unpadded = UnpaddedSampler(sampler)
+        if batches is None:
+            unpadded.batch_size = 1
+        elif isinstance(batches, BatchSampler) and loader.batch_size is not None and not batches.drop_last:
+            unpadded.batch_size = batches.batch_size
+        return with_source(loader, unpadded, False, rebuild)
     total, size = getattr(sampler, "total_size", 0), len(getattr(sampler, "dataset", ()))
     if 0 < size < total == len(sampler) * sampler.num_replicas:
         warnings.warn(
@@ -144,14 +66,62 @@ def unpad_loader(loader: DataLoader, like_torchs: Sequence[Any] = ()) -> DataLoa
     return loader
 
 
-def without_padding(sampler: DistributedSampler) -> DistributedSampler:
-    return _Unpadded(sampler)
+def check_own_sampler(loader: object) -> None:
+    """The shares of a user's `DistributedSampler` overlap unless all ranks shuffle alike. All call it together."""
+    team, mine = find_team(), None
+    sampler: Any = distributed_sampler(loader)
+    if type(sampler) is DistributedSampler and sampler.num_replicas == team.size:
+        mine = f"shuffles with seed={sampler.seed}" if sampler.shuffle else "does not shuffle"
+    orders = {rank: order for rank, order in team.exchange(_OWN_SAMPLER, mine).facts.items() if order is not None}
+    if difference := first_difference(orders):
+        raise ValueError(
+            f"The DistributedSampler of rank {difference.first_rank} {difference.first} but that of rank "
+            f"{difference.rank} {difference.other}, so their shares would overlap. Give it one seed= on all ranks."
+        )
+
+
+def share_seed(prepared: object, given: object) -> None:
+    """Have a sampler that Lightning has put in shuffle as rank 0's does. All ranks call it together."""
+    sampler = None if distributed_sampler(given) else distributed_sampler(prepared)
+    seed = find_team().exchange(_SEED, None if sampler is None else sampler.seed).first
+    if sampler is not None and seed is not None:
+        sampler.seed = seed
 
 
 def keep_last_batch(loader: DataLoader) -> DataLoader:
     if not getattr(loader.batch_sampler, "drop_last", False):
         return loader
     return replace(loader, drop_last=False, batch_sampler=replace(loader.batch_sampler, drop_last=False))
+
+
+def load_batch(loader: DataLoader, indices: Any, rebuild: Rebuild) -> Any:
+    """The batch that `loader` would make of these indices."""
+    sampler = distributed_sampler(loader)
+    is_whole = isinstance(sampler, ShardSampler) and sampler.yields_batches
+    single = with_source(loader, [indices] if is_whole else indices, is_whole, rebuild)
+    vars(single).update(num_workers=min(loader.num_workers, 1), persistent_workers=False, generator=None)
+    with torch.random.fork_rng(devices=[]):  # an iterator draws a seed, and only some ranks come here
+        return next(iter(single))
+
+
+def allow_smaller_batches(loader: DataLoader, sampler: ShardSampler) -> bool:
+    """Have `loader` take its batches as `sampler` deals them, if that can be done."""
+    batches = loader.batch_sampler
+    if type(batches) is BatchSampler and type(loader).__iter__ is DataLoader.__iter__:
+        vars(loader)["batch_sampler"] = sampler.batcher = _AsDealt(sampler, batches.batch_size, batches.drop_last)
+        forget_workers(loader)
+    return isinstance(loader.batch_sampler, _AsDealt)
+
+
+def with_source(loader: DataLoader, source: Any, yields_batches: bool, rebuild: Rebuild) -> DataLoader:
+    if _is_bound_to_its_sampler(loader):
+        return rebuild(loader, source, yields_batches)
+    batches = loader.batch_sampler
+    if yields_batches or batches is None:
+        return replace(loader, sampler=source, batch_sampler=source if yields_batches else None)
+    if isinstance(batches, _AsDealt):
+        batches = BatchSampler(source, batches.batch_size, batches.drop_last)
+    return replace(loader, sampler=source, batch_sampler=replace(batches, sampler=source))
 
 
 def replace(original: Any, **changes: Any) -> Any:
@@ -163,50 +133,33 @@ def replace(original: Any, **changes: Any) -> Any:
     return changed
 
 
-def _with_sampler(loader: DataLoader, sampler: DistributedSampler) -> DataLoader:
-    batches = loader.batch_sampler
-    return replace(
-        loader, sampler=sampler, batch_sampler=None if batches is None else replace(batches, sampler=sampler)
-    )
-
-
-def _distributed_sampler(loader: DataLoader) -> DistributedSampler | None:
-    parts = _layers(loader.sampler) + _layers(loader.batch_sampler)
+def distributed_sampler(loader: object) -> DistributedSampler | None:
+    if not isinstance(loader, DataLoader):
+        return None
+    parts = layers(loader.sampler) + layers(loader.batch_sampler)
     return next((part for part in parts if isinstance(part, DistributedSampler)), None)
 
 
-def _layers(sampler: Any) -> list[Any]:
-    return [] if sampler is None else [sampler, *_layers(getattr(sampler, "sampler", None))]
+class _AsDealt(BatchSampler):
+    sampler: Any
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.sampler.batches()
 
 
-@contextlib.contextmanager
-def _seeded(source: Any, seed: int) -> Iterator[None]:
-    """Seed whatever a sampler is likely to draw from, and put it back afterwards."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(np.random.set_state, np.random.get_state())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
-        torch.default_generator.manual_seed(seed % 2**64)
-        for part in _layers(source):
-            generator = getattr(part, "generator", None)
-            if isinstance(generator, torch.Generator) or isinstance(part, RandomSampler):
-                undo.callback(setattr, part, "generator", generator)
-                part.generator = torch.Generator().manual_seed(seed % 2**64)
-        yield
+def _is_bound_to_its_sampler(loader: DataLoader) -> bool:
+    """Whether a copy would go on reading from the original, through something that a subclass has made of it."""
+    if type(loader).__iter__ is DataLoader.__iter__:
+        return False
+    plain, targets = vars(DataLoader(TensorDataset())), (loader, loader.sampler, loader.batch_sampler)
 
+    def leads_back(value: Any) -> bool:
+        if isinstance(value, Iterator | DataLoader | Sampler | threading.Thread):
+            return True
+        cells = [cell.cell_contents for cell in getattr(value, "__closure__", None) or ()]
+        held = [value, getattr(value, "__self__", None), *cells, *getattr(value, "__dict__", {}).values()]
+        return any(one is target for one in held for target in targets if target is not None)
 
-def _flatten(order: list[Any]) -> Iterator[Any]:
-    for item in map(_plain, order):
-        yield from item if isinstance(item, tuple) else [item]
-
-
-def _plain(item: Any) -> Any:
-    item = item.tolist() if hasattr(item, "tolist") else item
-    return tuple(map(_plain, item)) if isinstance(item, list | tuple) else item
-
-
-def _digest(order: list[Any]) -> bytes:
-    plain = order if order and type(order[0]) is int else list(map(_plain, order))
-    return hashlib.blake2b(repr(plain).encode(), digest_size=16).digest()
+    return any(
+        leads_back(value) for name, value in vars(loader).items() if name not in plain and not name.startswith("__")
+    )

@@ -12,12 +12,14 @@ from lightning_ddpx.comm.collectives import TensorCall, combine, gather_rows
 from lightning_ddpx.comm.gather import as_rows, finish_gather
 from lightning_ddpx.comm.objects import broadcast_bytes, receive_bytes
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.run.evenness import Evenness
 
 _BARRIER: Call[None] = Call("barrier", filler=Filler.COUNTS, idle=StandIn(do_nothing))
 _BROADCAST: Call[Any] = Call("broadcast", filler=Filler.COUNTS, idle=StandIn(receive_bytes))
 # A filler has a say, since callbacks decide by a rank's clock or its weights.
 _DECISION: Call[bool] = Call("reduce_boolean_decision", filler=Filler.COUNTS, idle=StandIn(do_nothing))
 _GATHER = TensorCall("self.all_gather", filler=Filler.LEFT_OUT, idle=gather_rows, ragged=True)
+_PADDED_GATHER = TensorCall("self.all_gather with padding", filler=Filler.COUNTS, idle=gather_rows, ragged=True)
 _REDUCE = TensorCall("strategy.reduce", filler=Filler.LEFT_OUT, idle=combine)
 _OPS = {"mean": "sum", "avg": "sum", "sum": "sum", "min": "min", "max": "max", "product": "product"}
 
@@ -42,13 +44,14 @@ def decide(team: Team, decision: bool, unanimous: bool) -> bool:
 
 
 @torch.compiler.disable
-def reduce(team: Team, tensor: Any, reduce_op: ReduceOp | str | None) -> Any:
+def reduce(team: Team, tensor: Any, reduce_op: ReduceOp | str | None, evenness: Evenness) -> Any:
     """In place, as in `ddp`. But the mean of integers is not floored: it comes back as a new, floating tensor."""
     if team.size == 1 or not isinstance(tensor, Tensor):
         return tensor
     name = _name_of(reduce_op)
     agreed = _REDUCE.announce(team, tensor, _OPS[name])
     result = combine(agreed, tensor)
+    evenness.note_collective(_REDUCE.name)
     if name in ("mean", "avg"):
         result = result / agreed.contributors
     if result.dtype != tensor.dtype:
@@ -58,20 +61,29 @@ def reduce(team: Team, tensor: Any, reduce_op: ReduceOp | str | None) -> Any:
 
 
 @torch.compiler.disable
-def all_gather(team: Team, tensor: Tensor, sync_grads: bool) -> Tensor:
+def all_gather(team: Team, tensor: Tensor, sync_grads: bool, evenness: Evenness) -> Tensor:
     """Stacked, with one entry for each rank that has a batch. Rows of different numbers come as one single entry."""
     if not torch.distributed.is_initialized():  # as in `ddp`
         return tensor
     mine = as_rows(tensor if sync_grads else tensor.detach())
     if team.size == 1:
         return mine.view(1, *tensor.shape)
-    agreed = _GATHER.announce(team, mine)
+    agreed = (_PADDED_GATHER if evenness.is_padded else _GATHER).announce(team, mine)
     rows = finish_gather(agreed, mine)
     counts = {spec.shape[0] for spec in agreed.specs.values()}
+    evenness.note_collective(_GATHER.name, is_ragged=len(counts) != 1)
     if len(counts) != 1:
-        return rows[None]
+        return (_as_dealt(rows, agreed.counts) if team is team.world and evenness.has_dealt_by_stride else rows)[None]
     entry_shape = (counts.pop(), *rows.shape[1:]) if tensor.dim() else ()
     return rows.view(agreed.contributors, *entry_shape)
+
+
+def _as_dealt(rows: Tensor, counts: list[int]) -> Tensor:
+    """In the data set's order, if these are the counts of rows that were dealt in turn."""
+    if counts != [len(range(rank, len(rows), len(counts))) for rank in range(len(counts))]:
+        return rows
+    positions = torch.cat([torch.arange(count) * len(counts) + rank for rank, count in enumerate(counts)])
+    return rows[positions.argsort()]
 
 
 def _name_of(reduce_op: ReduceOp | str | None) -> str:

@@ -1,8 +1,7 @@
 """Owns the state of a step: this rank's role in it, and whose loss counts. A step reads top to bottom here."""
 
 import contextlib
-import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,19 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
+from lightning_ddpx.comm.agree import Problem, raise_first
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle
 from lightning_ddpx.comm.collectives import TensorCall, all_reduce, combine, copy_from
 from lightning_ddpx.comm.step import StepState
 from lightning_ddpx.comm.tape import Mark, Tape, marks_behind
 from lightning_ddpx.comm.team import Solo, Team
-from lightning_ddpx.run.feed import EvaluationFeed, TrainingFeed, Turn
+from lightning_ddpx.run.counts import Loss, RunningMean, Told, refuse_in_manual_step, tell
+from lightning_ddpx.run.evenness import Evenness
+from lightning_ddpx.run.feeds.evaluation import EvaluationFeed
+from lightning_ddpx.run.feeds.training import TrainingFeed
+from lightning_ddpx.run.feeds.turns import Turn
 from lightning_ddpx.run.logs import SyncedLog
 from lightning_ddpx.run.metrics import Metrics
 from lightning_ddpx.run.signals import Sigterm
 from lightning_ddpx.sync.batchnorm import keeping_statistics, synchronized_statistics
 from lightning_ddpx.sync.replica import Replica
-
-logger = logging.getLogger("lightning_ddpx")
 
 Closure = Callable[[], Any]
 
@@ -34,6 +36,7 @@ class _Outcome(NamedTuple):
     logs: Any
     has_loss: bool = False
     calls: int = 0  # how many it made in the step, which tells how far it got
+    averaged_over: Told = None
 
 
 _START: Call[bool] = Call("starting a training step", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
@@ -47,17 +50,22 @@ _BACKWARD_OVER: Call[None] = Call("the end of backward", filler=Filler.COUNTS, i
 class Lockstep:
     """The only writer of what `team.step` returns."""
 
-    def __init__(self, team: Team, device: torch.device, log: SyncedLog, metrics: Metrics, sigterm: Sigterm) -> None:
+    def __init__(
+        self, team: Team, device: torch.device, log: SyncedLog, metrics: Metrics, sigterm: Sigterm, evenness: Evenness
+    ) -> None:
         self.replica = Replica(nn.Module(), Solo())  # until there is a model to train
         self.gave_loss = True  # whether this rank's last training step returned one
         self._team, self._device = team, device
-        self._log, self._metrics, self._sigterm = log, metrics, sigterm
+        self._log, self._metrics, self._sigterm, self._evenness = log, metrics, sigterm, evenness
+        self._mean = RunningMean(team, device)
+        self._weighed_loss: Tensor | None = None  # of the last step, if it came with a count
         self._regular = StepState.regular(team.size)
         self._step = self._regular
         self._voted = self._regular  # what the vote on this step's batches gave
         self._tape = Tape()
         self._recording = replace(self._regular, tape=self._tape)  # the usual state of a forward, made once
         self._until_step_ends = contextlib.ExitStack()
+        self._until_next_batch = contextlib.ExitStack()  # in evaluation
         self._has_gradients = False  # whether any rank has given a loss since the last optimizer step
 
     def leading(self) -> contextlib.AbstractContextManager[None]:
@@ -83,22 +91,23 @@ class Lockstep:
         finally:
             self._voted = self._regular
             self._publish(self._regular)
+            self._evenness.end_step()
 
     def vote_on_training_batch(self, feed: TrainingFeed) -> Turn:
         turn = next(feed)
-        self._begin_training(fillers=turn.without_batch)
+        self._begin_training(turn)
         return turn
 
-    def vote_without_fetching(self) -> None:
-        """For a step that fetches for itself."""
+    def vote_again(self, turn: Turn) -> None:
+        """For a step that fetches for itself, if the last one has left its batch."""
         if any(self._team.exchange(_START, self._sigterm.is_pending).values()):
             raise self._sigterm.stop()
-        self._begin_training(fillers=())
+        self._begin_training(turn)
 
     @contextlib.contextmanager
     def optimization(self) -> Iterator[None]:
         """Around forward, backward and the optimizer's step."""
-        with self._as_filler() if self._step.is_filler else contextlib.nullcontext():
+        with keeping_statistics(self.replica.module) if self._step.is_filler else contextlib.nullcontext():
             yield
         if self._step.idle:  # under accumulation no sync would hold an idle rank until the others' backward is over
             self._team.exchange(_BACKWARD_OVER)
@@ -109,23 +118,37 @@ class Lockstep:
         with self.optimization():
             self._log.hold()
             output = step()
-            outcomes = self._end_step(_TRAINED)
+            outcomes = self._end_step(_TRAINED, False, 0, refuse_in_manual_step(output))
+        raise_first(
+            outcome.averaged_over for outcome in outcomes.values() if isinstance(outcome.averaged_over, Problem)
+        )
         self.replica.take_buffers_from(min(outcomes.facts))
         return output
 
-    def automatic_step(self, step: Callable[[], Tensor | None]) -> Tensor | None:
-        """Run `step`, and return what this rank must backpropagate: None only if that holds for all ranks."""
+    def automatic_step(self, step: Callable[[], Loss], parameters: Iterable[Tensor], is_first: bool) -> Tensor | None:
+        """Run `step`, and return what this rank must backpropagate: None only if that holds for all ranks.
+
+        Args:
+            parameters: Those in which gradients accumulate.
+            is_first: Whether their gradients are cleared before this backward.
+        """
+        if is_first:
+            self._mean.restart()
+        if self._team.size == 1:
+            loss, count = step()
+            return None if loss is None else self._weighed(loss, count, {0: tell(count, 0)}, parameters)
+
         calls_before = self._team.control.joint_calls
         recording = replace(self._voted, tape=self._tape) if self._voted.fillers else self._recording
         self._publish(recording)
         self._log.hold()
-        loss = step()
+        loss, count = step()
         self.gave_loss = loss is not None
 
         # A rank without a loss may have left early. It follows the others through the rest of their step.
         self._publish(self._voted if self.gave_loss else replace(self._voted, is_idle=True))
         calls = self._team.control.joint_calls - calls_before
-        outcomes = self._end_step(_TRAINED, self.gave_loss, calls)
+        outcomes = self._end_step(_TRAINED, self.gave_loss, calls, tell(count, self._team.rank))
         contributors = tuple(rank for rank, outcome in outcomes.facts.items() if outcome.has_loss)
         idle = tuple(rank for rank, outcome in outcomes.with_fillers.items() if not outcome.has_loss)
         self._share_statistics(outcomes, contributors, idle)
@@ -136,6 +159,9 @@ class Lockstep:
             # Gradients that earlier batches have left must still be averaged.
             return self._zero() if self._has_gradients and self.replica.is_syncing else None
         self._has_gradients = True
+        loss = self._weighed(
+            loss, count, {rank: outcomes.facts[rank].averaged_over for rank in contributors}, parameters
+        )
         if not idle:
             return loss
         self._publish(replace(self._step, contributors=contributors, idle=idle))
@@ -158,7 +184,8 @@ class Lockstep:
         before = self._step
         self._publish(self._regular)
         try:
-            yield
+            with self._evenness.between_steps(), self._until_next_batch:
+                yield
         finally:
             self._publish(before)
 
@@ -168,10 +195,27 @@ class Lockstep:
             turn = next(feed)
         finally:
             self._publish(self._regular)
-        if idle := turn.without_batch:
-            self._publish(replace(self._regular, idle=idle, is_idle=self._team.rank in idle))
+            self._until_next_batch.close()
+            self._evenness.end_step()
+        if turn.idle:
+            self._publish(replace(self._regular, idle=turn.idle, is_idle=self._team.rank in turn.idle))
+        elif turn.fillers:
+            self._publish(self._with_fillers(turn.fillers))
+        if self._step.is_filler:
+            self._until_next_batch.enter_context(self._metrics.undoing_updates())
+        self._evenness.begin_step(turn.shape)
         self._log.next_step()
         return turn
+
+    @contextlib.contextmanager
+    def waiting_for_others(self) -> Iterator[None]:
+        """For a rank whose evaluation steps fetch for themselves, and may be over before the others' are."""
+        before = self._step
+        self._publish(replace(before, is_idle=True))
+        try:
+            yield
+        finally:
+            self._publish(before)
 
     def start_evaluation_step(self) -> None:
         self._log.hold()
@@ -187,12 +231,15 @@ class Lockstep:
         if before.contributors != step.contributors or before.fillers != step.fillers:
             self._team.step_has_changed()
 
-    def _begin_training(self, fillers: tuple[int, ...]) -> None:
-        if fillers:
-            active = tuple(rank for rank in range(self._team.size) if rank not in fillers)
-            is_filler = self._team.rank in fillers
-            self._voted = replace(self._regular, contributors=active, fillers=fillers, is_filler=is_filler)
+    def _with_fillers(self, fillers: tuple[int, ...]) -> StepState:
+        active = tuple(rank for rank in range(self._team.size) if rank not in fillers)
+        return replace(self._regular, contributors=active, fillers=fillers, is_filler=self._team.rank in fillers)
+
+    def _begin_training(self, turn: Turn) -> None:
+        if turn.fillers:
+            self._voted = self._with_fillers(turn.fillers)
         self._publish(self._voted)
+        self._evenness.begin_step(turn.shape)
         self._log.next_step()
         self.replica.claim_overlap()
         if self._step.is_filler:
@@ -200,8 +247,8 @@ class Lockstep:
         else:
             self._metrics.stop_watching()
 
-    def _end_step(self, call: Call[_Outcome], has_loss: bool = False, calls: int = 0) -> Answers[_Outcome]:
-        outcomes = self._team.exchange(call, _Outcome(self._log.release(), has_loss, calls))
+    def _end_step(self, call: Call[_Outcome], *outcome: Any) -> Answers[_Outcome]:
+        outcomes = self._team.exchange(call, _Outcome(self._log.release(), *outcome))
         self._log.receive({rank: outcome.logs for rank, outcome in outcomes.with_fillers.items()})
         return outcomes
 
@@ -213,6 +260,15 @@ class Lockstep:
         self.replica.take_buffers_from(source)
         if idle:
             copy_from(self._team, source, synchronized_statistics(self.replica.module))
+
+    def _weighed(self, loss: Any, count: Any, told: dict[int, Told], parameters: Iterable[Tensor]) -> Any:
+        """The sync takes the mean over the contributors, so a loss is weighed by its share times their number."""
+        share, self._weighed_loss = self._mean.add(told, count, parameters), None
+        if share is None or loss is None:
+            return loss
+        weighed = self._mean.weigh(loss, count if self._team.rank in told else 0, share * len(told))
+        self._weighed_loss = weighed.detach()
+        return weighed
 
     def _loss_beside_idle_ranks(self, loss: Tensor | None, tape: list[tuple[Mark, Tensor]]) -> Tensor:
         """The others' losses may depend on an idle rank's rows, and only that rank can take their gradient further."""
@@ -238,20 +294,9 @@ class Lockstep:
             return torch.zeros((), dtype=torch.float64, device=self._device)
         if loss is None:
             return None
+        loss = loss if self._weighed_loss is None else self._weighed_loss
         mine = torch.as_tensor(loss, dtype=torch.float64, device=self._device).detach()
         return all_reduce(self._team, _MEAN_LOSS, mine) / self._step.divisor
-
-    @contextlib.contextmanager
-    def _as_filler(self) -> Iterator[None]:
-        try:
-            with keeping_statistics(self.replica.module):
-                yield
-        except (IndexError, ValueError):
-            logger.error(
-                f"Rank {self._team.rank} had run out of batches, and failed on a borrowed one. Its rows are left out "
-                "of gathers, so find a rank's rows with local_rows, and not from its number."
-            )
-            raise
 
     def _zero(self) -> Tensor:
         return torch.zeros((), device=self._device, requires_grad=True) + 0

@@ -3,15 +3,19 @@
 import contextlib
 import pickle
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.metric import CompositionalMetric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from lightning_ddpx import _torchmetrics
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle, StandIn
+from lightning_ddpx.comm.foreign import unwatched
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.objects import dumps
 from lightning_ddpx.comm.team import Team
@@ -20,13 +24,14 @@ from lightning_ddpx.run.patches import assigned
 
 
 def _tell_the_metrics(team: Team, answers: Answers[bool]) -> None:
-    team.listener(_COMPUTE)(answers)
+    team.world.listener(_COMPUTE)(team, answers)
 
 
 # Its detail is the metric's name, and its facts say whether only this batch is scored.
 _COMPUTE: Call[bool] = Call("computing a torchmetrics metric", filler=Filler.COUNTS, idle=StandIn(_tell_the_metrics))
 _STATE: Call[bytes] = Call("sharing a metric's state", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _BATCH_STATE: Call[bytes] = Call("sharing a metric's state for a batch", filler=Filler.LEFT_OUT, idle=Idle.MUST_CALL)
+_IS_GATHER: Call[bool] = Call("trying a dist_sync_fn", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 class StateSync:
@@ -41,22 +46,53 @@ class StateSync:
         self.before_filler: tuple[bool, dict[str, Any]] | None = None  # whether it had been updated, and its state
 
     def __call__(self, dist_sync_fn: Any = None, process_group: Any = None) -> None:
-        metric, team = self.metric, find_team()
-        if team.size == 1 or process_group is not None:
+        metric = self.metric
+        group = process_group or metric.process_group
+        team = find_team(group)
+        if team.size == 1:
             _torchmetrics.sync_as_usual(metric, dist_sync_fn, process_group)
             return
         batch_only = _torchmetrics.is_in_forward(metric)  # with dist_sync_on_step
         if not self.announced:
             team.exchange(_COMPUTE, batch_only, self.name)
-        pickles = team.exchange(_BATCH_STATE if batch_only else _STATE, dumps(self._state())).values()
-        everyones = [pickle.loads(data) for data in pickles if data is not None]
+        pickles = team.exchange(_BATCH_STATE if batch_only else _STATE, dumps(self._state())).facts
+        ranks = list(pickles) if batch_only else self._ranks_gathered_by(dist_sync_fn, team, group)
+        if ranks is None:
+            _torchmetrics.sync_as_usual(metric, dist_sync_fn, process_group)
+            return
+
+        everyones = [pickle.loads(pickles[rank]) for rank in ranks if pickles[rank] is not None]
         # A rank without updates would drag a mean toward its initial value, and may have other shapes.
         states = [state for is_updated, state in everyones if is_updated] or [state for _, state in everyones]
-        if not states:
-            return
-        for name, reduce in _torchmetrics.reductions(metric).items():
+        if _torchmetrics.has_users_sync(metric):
+            _torchmetrics.sync_on_top_of(partial(self._join, states), metric, dist_sync_fn, process_group)
+        else:
+            self._join(states)
+
+    def _ranks_gathered_by(self, dist_sync_fn: Any, team: Team, group: Any) -> list[int] | None:
+        """Ranks may hold different numbers of tensors, so the function is tried on one. None if it is no gather."""
+        if dist_sync_fn in (None, gather_all_tensors):
+            return list(range(team.size))
+        marks = [2.0 * rank + 0.5 for rank in range(team.size)]
+        with unwatched():
+            parts = dist_sync_fn(torch.tensor([marks[team.rank]], device=self.metric.device), group=group)
+        found = [part.item() if isinstance(part, Tensor) and part.numel() == 1 else None for part in parts]
+        is_gather = len(set(found)) == len(found) and marks[team.rank] in found and set(found) <= set(marks)
+        if not all(team.exchange(_IS_GATHER, is_gather).values()):
+            return None
+        return [marks.index(mark) for mark in found if mark is not None]
+
+    def _join(self, states: list[dict[str, Any]]) -> None:
+        metric = self.metric
+        for name, reduce in _torchmetrics.reductions(metric).items() if states else ():
             device = _torchmetrics.device_of_state(metric, name)
             parts = apply_to_collection([state[name] for state in states], Tensor, Tensor.to, device)
+            if _torchmetrics.has_own_sync(metric) and reduce is None and all(isinstance(one, list) for one in parts):
+                # In torchmetrics' order, which such a sync counts on. With an entry for each sample it is the data's.
+                items = [part[place] for place in range(max(map(len, parts))) for part in parts if place < len(part)]
+                if _torchmetrics.has_users_sync(metric) and not all(isinstance(item, Tensor) for item in items):
+                    continue  # torchmetrics leaves these to that sync
+                parts = [items]
             setattr(metric, name, _reduce(parts, reduce))
 
     def _state(self) -> tuple[bool, dict[str, Any]]:
@@ -92,7 +128,7 @@ class Metrics:
         if self._team.size == 1:
             return
         for name, metric in self._search.find().items():
-            if not _torchmetrics.has_own_sync(metric) and metric.dist_sync_fn is None and metric.process_group is None:
+            if not isinstance(metric, CompositionalMetric):  # it has no state, and its parts are found themselves
                 self._syncs[name] = StateSync(metric, name)
                 self._undo.enter_context(assigned(metric, _torchmetrics.SYNC_METHOD, self._syncs[name]))
         self._search.forget()
@@ -119,10 +155,10 @@ class Metrics:
                 if id(metric) not in saved and metric.update_called:  # made in this very step
                     metric.reset()
 
-    def _stand_in(self, answers: Answers[bool]) -> None:
+    def _stand_in(self, team: Team, answers: Answers[bool]) -> None:
         batch_only, sync = answers.first, self._syncs.get(str(answers.detail))
         if batch_only or sync is None:
-            self._team.exchange(_BATCH_STATE if batch_only else _STATE)
+            team.exchange(_BATCH_STATE if batch_only else _STATE)
             return
         _torchmetrics.forget_result(sync.metric)
         with assigned(sync, "announced", True):

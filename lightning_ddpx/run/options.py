@@ -60,9 +60,16 @@ def check_sharding(shard_optimizer: Any, grad_sync: str) -> bool:
     return shard_optimizer
 
 
-def check_interval(name: str, value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(f"{name} must be a number of steps, or 0 for never, not {value!r}.")
+def check_interval(name: str, value: Any) -> int | None:
+    if value is not None and (type(value) is not int or value < 0):
+        raise ValueError(f"{name} must be a number of steps, 0 for only at the end, or None for never, not {value!r}.")
+    return value
+
+
+def check_uneven(value: Any) -> str:
+    choices = ("auto", "exact", "pad")
+    if value not in choices:
+        raise ValueError(f"uneven must be one of {', '.join(choices)}, not {value!r}.")
     return value
 
 

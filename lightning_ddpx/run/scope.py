@@ -9,14 +9,14 @@ from torch.optim import Optimizer
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import default_team, world_team
 from lightning_ddpx.comm.team import DEFAULT_TIMEOUT_SECONDS, Solo, Team
+from lightning_ddpx.run.evenness import Evenness
 from lightning_ddpx.run.lockstep import Lockstep
 from lightning_ddpx.run.logs import SyncedLog, Write
 from lightning_ddpx.run.metrics import Metrics
 from lightning_ddpx.run.processes import describe_failure
+from lightning_ddpx.run.replicas import Replicas
 from lightning_ddpx.run.shards import Shards
 from lightning_ddpx.run.signals import Sigterm
-from lightning_ddpx.sync.comparing import check_identical
-from lightning_ddpx.sync.inventory import Inventory
 from lightning_ddpx.sync.replica import Replica
 
 _END: Call[None] = Call("the end of the run", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
@@ -46,9 +46,10 @@ class Scope(contextlib.ExitStack):
         self.sigterm = Sigterm()
         self.log = SyncedLog(self.team, self.device, write_log)
         self.metrics = Metrics(self.team, metric_owners)
-        self.lockstep = Lockstep(self.team, self.device, self.log, self.metrics, self.sigterm)
+        self.evenness = Evenness(self.team)
+        self.lockstep = Lockstep(self.team, self.device, self.log, self.metrics, self.sigterm, self.evenness)
         self.shards = Shards(self.replica, self.device, list)
-        self._last_checked_step = 0
+        self.replicas = Replicas(self.team, self.replica.module, None)
 
     @property
     def replica(self) -> Replica:
@@ -58,7 +59,7 @@ class Scope(contextlib.ExitStack):
     def terminated_at(self) -> float | None:
         return self.sigterm.received_at
 
-    def open(self, backend: str, timeout: float) -> None:
+    def open(self, backend: str, timeout: float, uneven: str = "auto") -> None:
         """All ranks call it together."""
         self.timeout = timeout
         if isinstance(outer := world_team().run, Scope):
@@ -70,21 +71,18 @@ class Scope(contextlib.ExitStack):
         self.backend = backend  # only now, since the ranks had to agree on it over the one before
         if self.outer is None:
             self.team.set_defaults(backend, timeout)
+        self.enter_context(self.evenness.watching(uneven))
         self.enter_context(self.lockstep.leading())
         self.enter_context(self.log.listening())
         self.enter_context(self.metrics.listening())
 
-    def train(self, replica: Replica, optimizers: Callable[[], Sequence[Optimizer]]) -> None:
+    def train(
+        self, replica: Replica, optimizers: Callable[[], Sequence[Optimizer]], check_every: int | None = 0
+    ) -> None:
         self.enter_context(replica.kept())
         self.lockstep.train(replica)
         self.shards = Shards(replica, self.device, optimizers)
-
-    def check_replicas_every(self, interval: int, step: int) -> None:
-        if not interval:
-            return
-        before, self._last_checked_step = self._last_checked_step, step
-        if step // interval != before // interval:
-            check_identical(self.team, Inventory(self.replica.module).parameters)
+        self.replicas = Replicas(self.team, replica.module, check_every)
 
     def announce(self, error: BaseException) -> None:
         """Tell the other ranks why this one fails."""
@@ -99,6 +97,8 @@ class Scope(contextlib.ExitStack):
         """Until all ranks are here, one may still ask something of this run."""
         self.team.exchange(_END)
         self.close()
+        if self.outer is None:
+            self.evenness.outlast_run()
 
     def abandon(self) -> None:
         """After a fault. Involves no other rank."""

@@ -15,7 +15,8 @@ from lightning_ddpx.sharding.clipping import clip_by_norm
 from lightning_ddpx.sharding.embedding import check_only_looked_up, shards_in
 from lightning_ddpx.sharding.optimizer import ShardedOptimizers, rejoin
 from lightning_ddpx.sharding.separable import is_torchs
-from lightning_ddpx.sync.comparing import check_identical, checksums
+from lightning_ddpx.sharding.state import check_state_can_be_joined, holds_any
+from lightning_ddpx.sync.comparing import check_identical, checksums, checksums_of
 from lightning_ddpx.sync.inventory import Inventory
 from lightning_ddpx.sync.replica import Replica
 
@@ -44,6 +45,8 @@ class Shards:
         with contextlib.ExitStack() as undo:
             if self._team.size > 1:
                 for optimizer in self._optimizers():
+                    if holds_any(optimizer, self.tables):
+                        check_state_can_be_joined(optimizer)
                     rejoin(self._team, optimizer, self.tables)
                 if shard_optimizer or self.tables:
                     self._is_observed = any(self._team.exchange(_SETUP, is_observed).values())
@@ -115,7 +118,7 @@ class Shards:
         """A trial cannot prove that an optimizer from outside torch can be split. Replicas that differ disprove it."""
         is_split = self._replica.reducer is not None and (self.tables or self.shards_optimizers)
         if is_split and not all(map(is_torchs, self._optimizers())):
-            check_identical(self._team, Inventory(self._replica.module).parameters, _SUSPECT)
+            check_identical(self._team, checksums_of(Inventory(self._replica.module).parameters), _SUSPECT)
 
     def _owners(self) -> Mapping[int, int]:
         assert self._sharded is not None

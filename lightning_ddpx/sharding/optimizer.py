@@ -16,7 +16,7 @@ from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.separable import check_parameters_are_separable
-from lightning_ddpx.sharding.state import replicate_state
+from lightning_ddpx.sharding.state import check_state_can_be_joined, replicate_state
 from lightning_ddpx.sharding.weights import Weights, weights_of
 
 _DEAL: Call[tuple[int, int, int]] = Call("sharding an optimizer", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
@@ -67,6 +67,7 @@ class ShardedOptimizers:
         """All ranks call it together, and it does nothing the second time."""
         if id(optimizer) in self._foreign:
             return
+        check_state_can_be_joined(optimizer)
         check_parameters_are_separable(optimizer)
         self.foreign(optimizer)
         original, before = optimizer.step, vars(optimizer).get("step")

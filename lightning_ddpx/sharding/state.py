@@ -22,9 +22,20 @@ _SAVE: Call[Any] = Call("saving the optimizer's state", filler=Filler.COUNTS, id
 _REJOIN: Call[Any] = Call("rejoining the optimizer's state", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
+def holds_any(optimizer: Optimizer, tables: Container[int]) -> bool:
+    return any(id(parameter) in tables for parameter in _parameters(optimizer))
+
+
+def check_state_can_be_joined(optimizer: Optimizer) -> None:
+    """Before training, and not at the first checkpoint."""
+    _checked_state(optimizer)
+
+
 def whole_state(team: Team, optimizer: Optimizer, tables: Mapping[int, Shard], is_sharded: bool) -> State:
     """Complete on rank 0, and without the other ranks' parts elsewhere."""
-    state, parameters = optimizer.state_dict(), _parameters(optimizer)
+    if not (is_sharded or holds_any(optimizer, tables)):
+        return optimizer.state_dict()
+    state, parameters = _checked_state(optimizer), _parameters(optimizer)
     mine = state["state"]
     held = team.exchange(_SAVE, {index for index, entry in mine.items() if entry}).values()
     entries = {}
@@ -57,6 +68,8 @@ def replicate_state(team: Team, optimizer: Optimizer, tables: Container[int]) ->
 
 def own_state(state: State, optimizer: Optimizer, tables: Mapping[int, Shard], foreign: Container[int]) -> State:
     """This rank's part, as a copy: the checkpoint may be mapped from a file that is about to be replaced."""
+    if not any(id(one) in tables or id(one) in foreign for one in _parameters(optimizer)):
+        return tree_map_only(Tensor, Tensor.clone, state)
     saved = [index for group in state["param_groups"] for index in group["params"]]
     parameters = dict(zip(saved, map(id, _parameters(optimizer)), strict=False))  # torch reports a different number
     entries = {}
@@ -75,6 +88,22 @@ def move_state(optimizer: Optimizer, parameter: Tensor, device: torch.device) ->
     for name in entry:
         if name != "step" or group.get("fused") or group.get("capturable"):
             entry[name] = tree_map_only(Tensor, lambda tensor: tensor.to(device), entry[name])
+
+
+def _checked_state(optimizer: Optimizer) -> State:
+    """Only in torch's layout can each parameter's state be found. Further entries may be numbers, such as a step."""
+    state = optimizer.state_dict()
+    further = [key for key in state if key not in ("state", "param_groups")]
+    is_torchs = len(state) - len(further) == 2 and isinstance(state["state"], Mapping)
+    if is_torchs and all(isinstance(state[key], int | float | str | None) for key in further):
+        numbers = [number for group in state["param_groups"] for number in group.get("params", ())]
+        if len(numbers) == len(_parameters(optimizer)) and set(numbers) == set(range(len(set(numbers)))):
+            return state
+    raise ValueError(
+        f"{type(optimizer).__name__} has a state_dict of its own, with the keys {list(state)}, so the ranks' shares of "
+        "it could not be joined for a checkpoint. Set shard_optimizer=False, and give any DistEmbedding a plain "
+        "optimizer. Or return the optimizers that it wraps from configure_optimizers."
+    )
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

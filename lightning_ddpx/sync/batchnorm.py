@@ -123,6 +123,12 @@ def synchronized_statistics(module: nn.Module) -> list[Tensor]:
     return [buffer for layer in layers for buffer in layer.buffers(recurse=False)]
 
 
+def trains_local_batch_norm(module: nn.Module) -> bool:
+    """Whether a layer takes its statistics from this rank's rows alone."""
+    layers = [layer for layer in module.modules() if isinstance(layer, AnyBatchNorm)]
+    return any((one.training or one.running_mean is None) and not isinstance(one, nn.SyncBatchNorm) for one in layers)
+
+
 def has_batch_norm(module: nn.Module) -> bool:
     """Whether `module` holds a batch norm layer of any kind, lazy and synchronised ones included."""
     lazy = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_ddpx.comm.foreign import unwatched
 from lightning_ddpx.comm.transports.base import Wait
 from lightning_ddpx.sync.bucket import Bucket
 
@@ -18,7 +19,8 @@ class CommHook:
     def start(self, bucket: Bucket, index: int, is_last: bool) -> Wait:
         # PowerSGD issues collectives from callbacks, which gloo would order differently on each rank.
         self._wait_for_previous()
-        future: torch.futures.Future | None = self._hook(self._state, _GradBucket(bucket, index, is_last))
+        with unwatched():
+            future: torch.futures.Future | None = self._hook(self._state, _GradBucket(bucket, index, is_last))
 
         def wait() -> None:
             nonlocal future

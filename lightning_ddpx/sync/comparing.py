@@ -1,9 +1,10 @@
-"""Checks that the ranks hold the same model, and the same values in it."""
+"""Checks that the ranks hold the same settings and model, and the same values in it."""
 
 import hashlib
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from operator import itemgetter
+from operator import itemgetter, methodcaller
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,8 +17,9 @@ from lightning_ddpx.comm.transports.base import as_bytes
 
 _DIGESTS: Call[bytes] = Call("comparing models", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _DESCRIPTIONS: Call[list[str]] = Call("describing models", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
-_CHECKSUMS: Call[list[int]] = Call("the check of replicas", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
-_LOOK_FOR = "Look for code that changes this parameter, its gradient or the learning rate differently on each rank."
+_SETTINGS: Call[Any] = Call("comparing settings", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_CHECKSUMS: Call[dict[str, int]] = Call("the check of replicas", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_USE_ONE = "Give every rank the same."
 _WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.int64}
 
 
@@ -39,14 +41,34 @@ def check_same_tensors(team: Team, tensors: Mapping[str, Tensor], what: str, wit
         )
 
 
-def check_identical(team: Team, parameters: Mapping[str, Tensor], advice: str = _LOOK_FOR) -> None:
+def check_same_settings(team: Team, settings: Mapping[str, Any], what: str, advice: str = _USE_ONE) -> None:
+    """Raise on every rank, naming the first setting that differs. They are compared as they print."""
+    shown = {name: repr(float(value) if type(value) is int else value) for name, value in settings.items()}
+    digest = hashlib.blake2b(repr(sorted(shown.items())).encode(), digest_size=8).digest()
+    if not first_difference(team.exchange(_SETTINGS, digest, what).facts):
+        return
+    everyones = team.exchange(_SETTINGS, {name: (shown[name], repr(settings[name])) for name in shown}, what).facts
+    for name in dict.fromkeys(name for theirs in everyones.values() for name in theirs):
+        values = {rank: theirs.get(name, (None, "missing")) for rank, theirs in everyones.items()}
+        if difference := first_difference(values, key=itemgetter(0)):
+            raise ValueError(
+                f"The ranks' {what} differ: {name} is {difference.first[1]} on rank {difference.first_rank} but "
+                f"{difference.other[1]} on rank {difference.rank}. {advice}"
+            )
+
+
+def check_identical(team: Team, sums: Mapping[str, int], advice: str) -> None:
     """Raise on every rank, naming the first parameter whose bits differ between ranks."""
-    everyones = team.exchange(_CHECKSUMS, checksums(list(parameters.values()))).facts
-    for position, name in enumerate(parameters):
-        if difference := first_difference(everyones, key=itemgetter(position)):
+    everyones = team.exchange(_CHECKSUMS, dict(sums)).facts
+    for name in dict.fromkeys(name for theirs in everyones.values() for name in theirs):
+        if difference := first_difference(everyones, key=methodcaller("get", name)):
             raise RankError(
                 f"The replicas have drifted apart: {name} on rank {difference.rank} differs from rank 0's. {advice}"
             )
+
+
+def checksums_of(parameters: Mapping[str, Tensor]) -> dict[str, int]:
+    return dict(zip(parameters, checksums(list(parameters.values())), strict=True))
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:

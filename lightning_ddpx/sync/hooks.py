@@ -82,10 +82,6 @@ class BackwardHooks:
         self._on_end()
 
 
-def in_backward() -> bool:
-    return current_backward() != -1
-
-
 def _accumulator(parameter: Tensor) -> Any:
     with _trainable(parameter), torch.enable_grad():
         return get_gradient_edge(parameter).node

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ddpx._torch import tree_leaves
+from lightning_ddpx._torch import in_backward, steps_in_backward, tree_leaves
 from lightning_ddpx.comm.collectives import copy_from
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sync.comm_hook import CommHook
-from lightning_ddpx.sync.comparing import check_same_tensors
-from lightning_ddpx.sync.hooks import in_backward
+from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, tables_in
 from lightning_ddpx.sync.plan import bucket_bytes
 from lightning_ddpx.sync.reducer import Reducer
@@ -106,6 +105,14 @@ class Replica:
                 f"An optimizer holds {len(strays)} parameter(s) that are not part of the module, the first of shape "
                 f"{tuple(strays[0].shape)}. Their gradients are not averaged, so they will differ between ranks.",
                 stacklevel=2,
+            )
+
+    def refuse_steps_in_backward(self) -> None:
+        names = [name for name, parameter in self._inventory.parameters.items() if steps_in_backward(parameter)]
+        if names and self.has_peers and self.grad_sync is not GradSyncStrategy.NO_SYNC:
+            raise ValueError(
+                f"_apply_optimizer_in_backward would step {names[0]} before its gradient is averaged, so the replicas "
+                "would drift apart. Use an ordinary optimizer. To save memory, set shard_optimizer=True."
             )
 
     def describe(self) -> str:
@@ -241,6 +248,13 @@ class Replica:
     def _join_peers(self) -> None:
         if self.team.size != self.team.world.size and tables_in(self.module):
             raise ValueError("A DistEmbedding is split between all ranks, so process_group must hold them all.")
+        settings = {
+            "bucket_size_mb": float(self.bucket_size_mb),
+            "broadcast_buffers": bool(self.broadcast_buffers),
+            "grad_sync": self.grad_sync.value,
+        }
+        check_same_settings(self.team, settings, "wrappers")
+        self.refuse_steps_in_backward()
         shard_tables(self.module)
         self._close_older_replicas()
         self._attach(new=list(self._inventory.parameters.values()))

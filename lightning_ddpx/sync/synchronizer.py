@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.sync.comparing import check_same_tensors
+from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.plan import bucket_bytes
 from lightning_ddpx.sync.reducer import Reducer
 
@@ -64,6 +64,8 @@ class GradientSynchronizer:
             self._disconnect()
             if team.size == 1:
                 return
+            settings = {"strategy": self.strategy.value, "bucket_size_mb": float(self.bucket_size_mb)}
+            check_same_settings(team, settings, "synchronizers")
             named = {f"parameter {index}": parameter for index, parameter in enumerate(self._parameters)}
             check_same_tensors(team, named, "parameters", with_layout=True)
             overlapped = self.strategy is GradSyncStrategy.OVERLAPPED

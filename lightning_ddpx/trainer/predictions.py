@@ -19,7 +19,7 @@ from torch.utils.data import DistributedSampler, IterableDataset
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.objects import dumps
-from lightning_ddpx.data.sharding import ShardSampler
+from lightning_ddpx.data.samplers import ShardSampler
 from lightning_ddpx.trainer.private.loaders import predict_loaders, seen_indices
 
 _GATHER: Call[tuple[list[bytes], list]] = Call("gathering predictions", filler=Filler.COUNTS, idle=Idle.MUST_CALL)

@@ -13,21 +13,22 @@ from torch.optim import Optimizer
 
 from lightning_ddpx._torch import IGNORED_BY_DDP, UNSCALE_METHOD
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.run.monitors import stepping_together
 from lightning_ddpx.run.patches import assigned, wrapped
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.sharding.clipping import clip_by_value
 from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_norm
-from lightning_ddpx.sync.comparing import check_same_tensors
+from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, sharded_names
 from lightning_ddpx.sync.replica import Replica
 from lightning_ddpx.trainer.checkpoints import keep_state_with_rows, save_together
 from lightning_ddpx.trainer.private.books import Books
 from lightning_ddpx.trainer.private.compat import after_gradient_hooks
 from lightning_ddpx.trainer.private.evaluation import extend_evaluation
-from lightning_ddpx.trainer.private.loaders import extend_loaders
+from lightning_ddpx.trainer.private.loaders import extend_loaders, shares_out_loaders
 from lightning_ddpx.trainer.private.results import extend_logging
 from lightning_ddpx.trainer.private.signals import extend_signals, mark_terminated
-from lightning_ddpx.trainer.private.training import extend_training
+from lightning_ddpx.trainer.private.training import extend_optimization, extend_training
 
 # The hooks that run while gradients exist, or that decide when they are cleared.
 _SEEING_GRADIENTS = (
@@ -57,31 +58,37 @@ class Run(Scope):
         """SIGTERM is no failure: it stops all ranks at the same batch."""
         return self.trainer.interrupted and not self.trainer.received_sigterm
 
-    def take_over(self, shard_optimizer: bool, check_replicas_every_n_steps: int) -> None:
+    def compare_settings(self, strategys: dict[str, Any]) -> None:
+        """With the Trainer's own that would change gradients or shares in silence."""
+        trainer = self.trainer
+        settings = strategys | {"precision": trainer.precision, "use_distributed_sampler": shares_out_loaders(trainer)}
+        if self.task == TrainerFn.FITTING:
+            names = "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm"
+            settings |= {name: getattr(trainer, name) for name in names}
+        check_same_settings(self.team, settings, "settings")
+
+    def take_over(self, shard_optimizer: bool) -> None:
         """Before the module's `setup`."""
         trainer = self.trainer
         if trainer.precision_plugin.precision == "64-true":  # or a checkpoint's weights would pass through float32
             trainer.precision_plugin.convert_module(trainer.lightning_module)
         extend_loaders(self, trainer)
+        extend_optimization(self, trainer)
         if self.team.size == 1:
             return
-
-        def after_step() -> None:
-            self.check_replicas_every(check_replicas_every_n_steps, trainer.global_step)
-
-        extend_training(self, trainer, after_step)
+        extend_training(self, trainer, after_step=lambda: self.replicas.after_step(trainer.global_step))
         extend_evaluation(self, trainer)
         extend_logging(self, trainer, self._books)
         extend_signals(self, trainer)
         self.enter_context(wrapped(trainer, "save_checkpoint", partial(save_together, self, shard_optimizer)))
         shard_tables(trainer.lightning_module)  # before callbacks copy the model
 
-    def start_fit(self, replica: Replica, shard_optimizer: bool) -> None:
+    def start_fit(self, replica: Replica, shard_optimizer: bool, check_every: int | None) -> None:
         """Once the optimizers exist."""
         trainer, plugin = self.trainer, self.trainer.precision_plugin
         scaler = getattr(plugin, "scaler", None)
         self.model = trainer.model
-        self.train(replica, lambda: trainer.optimizers)
+        self.train(replica, lambda: trainer.optimizers, check_every)
         replica.warn_of_strays(trainer.optimizers)
         keep_state_with_rows(trainer.optimizers, self.device)
         self.enter_context(self.shards.splitting(shard_optimizer, self._may_see_gradients(), scaler is not None))
@@ -91,6 +98,16 @@ class Run(Scope):
             self.enter_context(after_gradient_hooks(plugin, self._check_gradients))
             if scaler is not None:
                 self.enter_context(wrapped(scaler, UNSCALE_METHOD, self._unscale))
+
+    def start_training(self) -> None:
+        """Once a checkpoint has been loaded, and the first hooks have run."""
+        trainer = self.trainer
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        self.replica.refuse_steps_in_backward()
+        self.replicas.check_optimizers(trainer.optimizers, schedulers)
+        if self.replica.reducer is not None:
+            held = [value for owner in self._hook_owners() for value in vars(owner).values()]
+            self.enter_context(stepping_together([*schedulers, *held]))
 
     def end(self) -> None:
         if self.trainer.received_sigterm and isinstance(self.outer, Run):  # it stops that run too, and is no failure

@@ -18,6 +18,7 @@ from lightning_ddpx.comm.groups import ALONE, check_backend, close_destroyed_tea
 from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.data.lengths import agree_on_length
 from lightning_ddpx.run import collectives, options, processes
+from lightning_ddpx.run.evenness import Evenness
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
 from lightning_ddpx.sharding.embedding import shards_in
@@ -44,7 +45,10 @@ class DDPXStrategy(StrategyBase):
             of the first two for the backend.
         shard_optimizer: Whether each rank steps, and keeps the optimizer's state of, only its share of the parameters.
         timeout: How long a rank waits for the others before the job ends, in seconds or as a timedelta.
-        check_replicas_every_n_steps: How often to check that parameters are the same on all ranks. 0 is never.
+        check_replicas_every_n_steps: How often to check that parameters are the same on all ranks. With 0 they are
+            checked only at the end of a fit, and with None never.
+        uneven: For steps in which the ranks' batches differ. "exact" never pads, "pad" deals and pads as `ddp` does,
+            and "auto" pads only for code that counts on even ranks.
 
     The other arguments are those of `DDPStrategy`.
     """
@@ -60,7 +64,8 @@ class DDPXStrategy(StrategyBase):
         shard_optimizer: bool = False,
         timeout: float | timedelta | None = 1800,
         *,
-        check_replicas_every_n_steps: int = 0,
+        check_replicas_every_n_steps: int | None = 0,
+        uneven: Literal["auto", "exact", "pad"] = "auto",
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         process_group_backend: str | None = None,
         bucket_cap_mb: float | None = None,
@@ -88,6 +93,7 @@ class DDPXStrategy(StrategyBase):
         self.check_replicas_every_n_steps = options.check_interval(
             "check_replicas_every_n_steps", check_replicas_every_n_steps
         )
+        self.uneven = options.check_uneven(uneven)
         self.resolved_backend: str | None = None  # known once a run has begun
         self._comm_hook = ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper
         self._runs: list[runs.Run] = []  # more than one if a hook has started this Trainer again
@@ -135,8 +141,9 @@ class DDPXStrategy(StrategyBase):
         else:
             run = runs.Run(trainer, team)
             self._runs.append(run)
-            run.open(self.backend, self.timeout)
-            run.take_over(self.shard_optimizer, self.check_replicas_every_n_steps)
+            run.open(self.backend, self.timeout, self.uneven)
+            run.compare_settings(self._settings)
+            run.take_over(self.shard_optimizer)
         self.resolved_backend = team.transport(self.root_device, self.backend).name
 
     def setup(self, trainer: Trainer) -> None:
@@ -146,7 +153,9 @@ class DDPXStrategy(StrategyBase):
         with runs.sparing_tables(self._module, everything=self.world_size == 1):
             super().setup(trainer)
         if self._runs and isinstance(self.model, DistributedDataParallel):
-            self._runs[-1].start_fit(replica_of(self.model), self.shard_optimizer)
+            may_drift = self.grad_sync == "no_sync" and not self.check_replicas_every_n_steps
+            check_every = None if may_drift else self.check_replicas_every_n_steps
+            self._runs[-1].start_fit(replica_of(self.model), self.shard_optimizer, check_every)
 
     def configure_ddp(self) -> None:
         self.model = wrapper = DistributedDataParallel(
@@ -163,6 +172,7 @@ class DDPXStrategy(StrategyBase):
 
     def on_exception(self, exception: BaseException) -> None:
         if self._runs and not self._runs[-1].trainer.received_sigterm:
+            self._scope.evenness.explain(exception)
             self._scope.announce(exception)
         processes.end_ranks(self.ranks_launched_here())
 
@@ -184,10 +194,13 @@ class DDPXStrategy(StrategyBase):
 
     def on_train_start(self) -> None:
         self._scope.metrics.take_over_syncs()
+        if self._runs:
+            self._runs[-1].start_training()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         step = partial(super().training_step, *args, **kwargs)
-        return step() if self._module.automatic_optimization else self._scope.lockstep.manual_step(step)
+        with self._scope.evenness.users_step():
+            return step() if self._module.automatic_optimization else self._scope.lockstep.manual_step(step)
 
     def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:  # type: ignore[override]
         return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) else contextlib.nullcontext()
@@ -212,11 +225,15 @@ class DDPXStrategy(StrategyBase):
         self._scope.replica.share_buffers()
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        with self.block_backward_sync():  # a step may switch gradients back on
+        with self._scope.evenness.users_step(), self.block_backward_sync():  # a step may switch gradients back on
             return super().validation_step(*args, **kwargs)
 
     def on_test_start(self) -> None:
         self._scope.metrics.take_over_syncs()
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._scope.evenness.users_step():
+            return super().test_step(*args, **kwargs)
 
     # Checkpoints
 
@@ -255,13 +272,13 @@ class DDPXStrategy(StrategyBase):
         return collectives.broadcast(self._team(), obj, src)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        return collectives.reduce(self._team(group, for_values=True), tensor, reduce_op)
+        return collectives.reduce(self._team(group, for_values=True), tensor, reduce_op, self._evenness)
 
     def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
         return collectives.decide(self._team(), decision, unanimous=all)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        return collectives.all_gather(self._team(group, for_values=True), tensor, sync_grads)
+        return collectives.all_gather(self._team(group, for_values=True), tensor, sync_grads, self._evenness)
 
     @property
     def _module(self) -> Any:
@@ -270,6 +287,17 @@ class DDPXStrategy(StrategyBase):
     @property
     def _scope(self) -> Scope:
         return self._runs[-1] if self._runs else Scope()
+
+    @property
+    def _evenness(self) -> Evenness:
+        return self._runs[-1].evenness if self._runs else Evenness.of_last_run()
+
+    @property
+    def _settings(self) -> dict[str, Any]:
+        """Those that must be the same on all ranks. The team compares the backend."""
+        names = "bucket_size_mb", "broadcast_buffers", "shard_optimizer", "check_replicas_every_n_steps", "uneven"
+        hook, _, wrapper = (getattr(one, "__name__", type(one).__name__) for one in self._comm_hook)
+        return {name: getattr(self, name) for name in names} | {"ddp_comm_hook": hook, "ddp_comm_wrapper": wrapper}
 
     @property
     def _ranks(self) -> Team:

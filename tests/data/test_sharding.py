@@ -47,9 +47,10 @@ LOADERS = {
 
 def epochs_of(name):
     torch.manual_seed(rank())
-    loader, epochs = shard_loader(LOADERS[name](), seed=rank(), epoch=0), []
+    loader, epochs = shard_loader(LOADERS[name](), rank(), 0, is_training=False, rebuild=None), []
     for epoch in range(2):
         loader.sampler.set_epoch(epoch)
+        loader.sampler.start_pass(keeps_draw=False)
         epochs.append([batch.tolist() for batch in loader])
         assert len(loader) == len(epochs[-1])
     return epochs
@@ -89,7 +90,7 @@ def test_data_that_is_already_shared_out_is_not_cut_again(ranks, name):
 @pytest.mark.parametrize("count", range(1, 9))
 def test_unpadding_leaves_each_sample_once(count):
     loaders = [DataLoader(range(count), 2, sampler=DistributedSampler(range(count), 4, number)) for number in range(4)]
-    assert sorted(row for loader in loaders for batch in unpad_loader(loader) for row in batch.tolist()) == list(
+    assert sorted(row for loader in loaders for batch in unpad_loader(loader, None) for row in batch.tolist()) == list(
         range(count)
     )
 
@@ -98,6 +99,6 @@ def test_without_a_seed_a_weighted_sampler_follows_torchs():
     def drawn(seed):
         torch.manual_seed(seed)
         sampler = torch.utils.data.WeightedRandomSampler([1.0] * 50, 20)
-        return [row.item() for row in shard_loader(DataLoader(range(50), sampler=sampler), None, 0)]
+        return [row.item() for row in shard_loader(DataLoader(range(50), sampler=sampler), None, 0, True, None)]
 
     assert drawn(1) == drawn(1) != drawn(2)

@@ -1,6 +1,7 @@
 """A run without Lightning."""
 
 import copy
+from types import SimpleNamespace
 import weakref
 from unittest import mock
 
@@ -12,7 +13,8 @@ from torchmetrics import SumMetric
 from lightning_ddpx import all_gather_with_grad
 from lightning_ddpx.comm.groups import connect, find_team
 from lightning_ddpx.run import metric_search
-from lightning_ddpx.run.feed import TrainingFeed
+from lightning_ddpx.data.shares import Shares
+from lightning_ddpx.run.feeds.training import TrainingFeed
 from lightning_ddpx.run.metric_search import MetricSearch
 from lightning_ddpx.run.patches import extended, wrapped
 from lightning_ddpx.run.scope import Scope
@@ -30,7 +32,9 @@ def nest():
     before, seen = {name: copy.copy(value) for name, value in vars(team).items() if type(value) is list}, []
     with Scope(team) as outer:
         outer.open("gloo", 41)
-        feed = TrainingFeed(team, outer.sigterm, lambda: (None if rank() else ("a batch", 0, 0), True))
+        item = None if rank() else ("a batch", 0, 0)
+        source = SimpleNamespace(fetch=lambda: (item, True), shares=Shares([], False, False, None))
+        feed = TrainingFeed(team, outer.sigterm, outer.evenness, source, 0, bool)
         with outer.lockstep.training_step():
             outer.lockstep.vote_on_training_batch(feed)
             seen.append(seen_by_others())

@@ -11,6 +11,7 @@ from torchmetrics import MeanSquaredError, SumMetric
 
 from lightning_ddpx import ClipLoss, GatherMixin, all_gather_with_grad
 from tests.oracles import assert_same, dense_loss
+from tests.ranks import rank
 from tests.rotation import seeds
 from tests.trainer.jobs import Regression, X, Y, deal, mean_of_ranks, own, steps_of, train_alone, trainer
 
@@ -184,7 +185,8 @@ class TwoLoaders(Regression):
 
 
 def fit_two_loaders(short):
-    model, loaders = TwoLoaders(), {"short": DataLoader(range(short)), "long": DataLoader(range(10, 16))}
+    rows = DataLoader(range(short)) if short else [torch.arange(1)] * (1 - rank())
+    model, loaders = TwoLoaders(), {"short": rows, "long": DataLoader(range(10, 16))}
     trainer(max_epochs=1).fit(model, CombinedLoader(loaders, "max_size_cycle"))
     return model.seen
 
@@ -192,8 +194,11 @@ def fit_two_loaders(short):
 def test_a_short_loader_cycles_beside_a_long_one(ranks):
     results = ranks(2).run(fit_two_loaders, 3)
     assert [[step["long"] for step in seen] for seen in results] == [[[10], [12], [14]], [[11], [13], [15]]]
-    assert [[step["short"] for step in seen] for seen in results] == [[[0], [2], [0]], [[1], [1], [1]]]
-    assert all("rank 1 has no batch" in message for message in ranks(2).errors(fit_two_loaders, 1))
+    assert [[step["short"] for step in seen] for seen in results] == [[[0], [2], [0]], [[1], [0], [1]]]
+
+
+def test_an_empty_loader_of_ones_own_would_end_the_cycle_and_is_refused(ranks):
+    assert all("rank 1 has no batch" in message for message in ranks(2).errors(fit_two_loaders, None))
 
 
 class LocalRows(GatherMixin, Regression):

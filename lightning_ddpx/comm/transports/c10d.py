@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
+from lightning_ddpx.comm.foreign import unwatched
 from lightning_ddpx.comm.transports.base import (
     POLL_SECONDS,
     FlatBuffer,
@@ -124,13 +125,23 @@ class _TorchTransport(abc.ABC):
     def _wait_for(self, work: Any) -> Wait: ...
 
 
+class _Unwatched:
+    """A group whose calls are not taken for the user's. It does not keep the group alive."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = weakref.proxy(group)
+
+    def __getattr__(self, name: str) -> Any:
+        return unwatched()(getattr(self._group, name))
+
+
 class NcclTransport(_TorchTransport):
-    """On the user's own group, which it does not keep alive."""
+    """On the user's own group."""
 
     name = "nccl"
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__(weakref.proxy(group))
+        super().__init__(_Unwatched(group))
 
     def _start_mean(self, tensor: Tensor) -> Wait:
         return self._start_all_reduce(tensor, dist.ReduceOp.AVG)

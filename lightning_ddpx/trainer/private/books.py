@@ -9,6 +9,7 @@ from torch import Tensor
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.run.logs import Entry, Key
+from lightning_ddpx.run.monitors import monitored_names
 from lightning_ddpx.run.patches import assigned
 
 Options = dict[str, Any]
@@ -27,8 +28,8 @@ class Books:
         self.trainer, self.team = trainer, team
         self.unsynced: dict[Key, Options] = {}
         self.with_batches: set[int] = set()  # the numbers of the books in whose pass this rank has had one
-        self.schedulers: list[Any] = []
-        self.followed_names: set[str] = set()
+        self.followers: list[Any] = []
+        self.monitored: set[str] = set()
 
     @property
     def current_number(self) -> int:
@@ -40,13 +41,12 @@ class Books:
         item = self.all[key.book].get(f"{key.hook}.{key.name}{suffix}")
         return None if item is None or item.has_reset else item
 
-    def sets_the_rate(self, name: str) -> bool:
-        """Unless what `ReduceLROnPlateau` follows is the same on all ranks, replicas drift apart."""
-        if self.trainer.lr_scheduler_configs != self.schedulers:  # a callback may replace them
-            self.schedulers = list(self.trainer.lr_scheduler_configs)
-            keys = [one.monitor.split("/dataloader_idx_")[0] for one in self.schedulers if one.reduce_on_plateau]
-            self.followed_names = {key.removesuffix(suffix) for key in keys for suffix in ("", "_epoch", "_step")}
-        return name in self.followed_names
+    def is_monitored(self, name: str) -> bool:
+        """Unless such a value is the same on all ranks, they set different rates, or name different files."""
+        followers = [*self.trainer.lr_scheduler_configs, *self.trainer.callbacks]  # type: ignore[attr-defined]
+        if followers != self.followers:  # a callback may replace them
+            self.followers, self.monitored = followers, monitored_names(followers)
+        return name in self.monitored
 
     def write(self, entry: Entry, value: Any, shown: Tensor | None) -> None:
         key, options = entry.key, entry.options

@@ -6,22 +6,25 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lightning_ddpx.run.feed import NO_BATCH, EvaluationFeed
+from lightning_ddpx.run.evenness import EVALUATION, PREDICTION, Shape
+from lightning_ddpx.run.feeds.evaluation import EvaluationFeed
+from lightning_ddpx.run.feeds.turns import NO_BATCH
 from lightning_ddpx.run.patches import assigned, extended
 from lightning_ddpx.run.scope import Scope
-from lightning_ddpx.trainer.private.fetching import VotingFetcher, fetch, fetches_batches
+from lightning_ddpx.trainer.private.fetching import Loaders, VotingFetcher, fetches_batches
 
 AnyLoop: Any = object  # what a mixin is mixed into is known only at run time
 
 
 def extend_evaluation(scope: Scope, trainer: Trainer) -> None:
     for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
-        scope.enter_context(extended(loop, EvaluationLoop, scope=scope))
-    scope.enter_context(extended(trainer.predict_loop, PredictionLoop, scope=scope))
+        scope.enter_context(extended(loop, EvaluationLoop, scope=scope, stage_name=EVALUATION))
+    scope.enter_context(extended(trainer.predict_loop, PredictionLoop, scope=scope, stage_name=PREDICTION))
 
 
 class VotingLoop(AnyLoop):
     scope: Scope
+    stage_name: str
 
     def run(self) -> Any:
         undo = contextlib.ExitStack()
@@ -31,10 +34,15 @@ class VotingLoop(AnyLoop):
     def on_run_start(self) -> None:
         super().on_run_start()
         scope, fetcher = self.scope, self._data_fetcher
+        scope.metrics.take_over_syncs()  # the hooks may have made some
+        loaders = self.until_pass_ends.enter_context(contextlib.closing(Loaders(scope.team, fetcher, is_iterated=True)))
         if fetches_batches(fetcher):
-            feed = EvaluationFeed(scope.team, scope.sigterm, partial(fetch, fetcher))
+            feed = EvaluationFeed(scope.team, scope.sigterm, scope.evenness, loaders, self.stage_name)
             voting_fetcher = VotingFetcher(self.trainer, partial(scope.lockstep.vote_on_evaluation_batch, feed))
             self.until_pass_ends.enter_context(assigned(self, "_data_fetcher", voting_fetcher))
+        else:  # each rank goes at its own pace, so any step may be uneven
+            shares = loaders.shares
+            scope.evenness.begin_step(Shape(self.stage_name, True, bool(shares.dealt), shares.are_strided))
 
 
 class EvaluationLoop(VotingLoop):

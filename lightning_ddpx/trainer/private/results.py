@@ -37,7 +37,8 @@ class Book(_ResultCollection):
     @torch.compiler.disable
     def log(self, hook: str, name: str, value: Any, **options: Any) -> None:  # type: ignore[override]
         if options["sync_dist_group"] is not None:  # Lightning syncs it, through `strategy.reduce`
-            self.log_here(hook, name, value, **options)
+            with self.scope.evenness.users_step(False):
+                self.log_here(hook, name, value, **options)
             return
         key = Key(self.number, hook, name, self.dataloader_idx)
         batch_size = options.pop("batch_size")
@@ -46,7 +47,7 @@ class Book(_ResultCollection):
             self.log_metric(key, value, options)
         elif self.scope.team.step.is_filler:
             return
-        elif (options["sync_dist"] or self.books.sets_the_rate(name)) and not options["rank_zero_only"]:
+        elif (options["sync_dist"] or self.books.is_monitored(name)) and not options["rank_zero_only"]:
             self.log_synced(key, value, batch_size, options)
         else:
             self.log_here(hook, name, value, batch_size=batch_size, **options)
@@ -100,7 +101,8 @@ class LoggerConnector(_LoggerConnector):
         super().on_batch_end()
 
     def epoch_end_reached(self) -> None:
-        self.books.end_batches()
+        with self.scope.lockstep.waiting_for_others():
+            self.books.end_batches()
         if self.trainer.training:  # no hook of a strategy comes before the callbacks, which may save
             self.scope.replica.share_buffers()
             self.scope.replica.name_unused()

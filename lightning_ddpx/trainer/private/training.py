@@ -8,30 +8,39 @@ from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer import call
-from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
-from lightning_ddpx.data.lengths import check_none_is_empty
-from lightning_ddpx.run.feed import TrainingFeed
+from lightning_ddpx.run import counts
+from lightning_ddpx.run.counts import Loss
+from lightning_ddpx.run.feeds.training import TrainingFeed
 from lightning_ddpx.run.patches import assigned, extended
 from lightning_ddpx.run.scope import Scope
-from lightning_ddpx.run.signals import Terminated
-from lightning_ddpx.trainer.private.fetching import VotingFetcher, fetch, fetches_batches
-from lightning_ddpx.trainer.private.signals import stop_for_sigterm
+from lightning_ddpx.sync.batchnorm import trains_local_batch_norm
+from lightning_ddpx.trainer.private.fetching import (
+    Loaders,
+    StepsOwnIterator,
+    VotingFetcher,
+    fetches_batches,
+    stopping_for_sigterm,
+)
 
 if TYPE_CHECKING:
-    from lightning.pytorch.loops import _AutomaticOptimization, _TrainingEpochLoop
+    from lightning.pytorch.loops import _AutomaticOptimization, _FitLoop, _TrainingEpochLoop
 else:
-    _AutomaticOptimization = _TrainingEpochLoop = object
+    _AutomaticOptimization = _FitLoop = _TrainingEpochLoop = object
 
 _VALIDATE: Call[bool] = Call("deciding whether to validate", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
+def extend_optimization(scope: Scope, trainer: Trainer) -> None:
+    loop = trainer.fit_loop.epoch_loop.automatic_optimization
+    scope.enter_context(extended(loop, AutomaticOptimization, scope=scope))
+
+
 def extend_training(scope: Scope, trainer: Trainer, after_step: Callable[[], None]) -> None:
-    loop = trainer.fit_loop.epoch_loop
-    scope.enter_context(extended(loop, EpochLoop, scope=scope, after_step=after_step))
-    scope.enter_context(extended(loop.automatic_optimization, AutomaticOptimization, scope=scope))
+    scope.enter_context(extended(trainer.fit_loop, FitLoop, scope=scope))
+    scope.enter_context(extended(trainer.fit_loop.epoch_loop, EpochLoop, scope=scope, after_step=after_step))
 
 
 def watching_fetches(
@@ -41,29 +50,52 @@ def watching_fetches(
     return extended(trainer.fit_loop.epoch_loop, WatchedEpochLoop, before_fetch=before, after_fetch=after)
 
 
+class FitLoop(_FitLoop):
+    scope: Scope
+
+    def on_run_end(self) -> None:
+        self.scope.replica.share_buffers()  # a hook may fold them into the weights, as pruning does
+        with self.scope.replicas.around_last_hooks():
+            super().on_run_end()
+
+
 class EpochLoop(_TrainingEpochLoop):
     scope: Scope
     after_step: Callable[[], None]
-    voting_fetcher: Any
+    until_epoch_ends: contextlib.ExitStack
+    voter: Any
 
     def run(self, data_fetcher: Any) -> None:
-        scope, combined = self.scope, data_fetcher.combined_loader
-        if len(combined.flattened) > 1 and combined._mode == "max_size_cycle":
-            check_none_is_empty(scope.team, combined.flattened)
-        feed = TrainingFeed(scope.team, scope.sigterm, partial(fetch, data_fetcher))
-        voting_fetcher = VotingFetcher(self.trainer, partial(scope.lockstep.vote_on_training_batch, feed))
-        with assigned(self, "voting_fetcher", voting_fetcher):
+        undo = contextlib.ExitStack()
+        with undo, assigned(self, "until_epoch_ends", undo):
             super().run(data_fetcher)
+
+    def on_run_start(self, data_fetcher: Any) -> None:
+        """After the hooks that start an epoch, which may change what a sampler draws."""
+        scope, trainer, undo = self.scope, self.trainer, self.until_epoch_ends
+        is_iterated = trainer.current_epoch == 0 or trainer.fit_loop.is_resuming or self.restarting
+        loaders = undo.enter_context(contextlib.closing(Loaders(scope.team, data_fetcher, is_iterated)))
+        super().on_run_start(data_fetcher)
+
+        goes_on = all(hasattr(loader, "load_state_dict") for loader in data_fetcher.combined_loader.flattened)
+        first_step = self.batch_progress.current.ready if goes_on else 0  # after a resume, other loaders start anew
+        has_batch_norm = partial(trains_local_batch_norm, trainer.lightning_module)
+        feed = TrainingFeed(scope.team, scope.sigterm, scope.evenness, loaders, first_step, has_batch_norm)
+        vote = partial(scope.lockstep.vote_on_training_batch, feed)
+        voter: Any = VotingFetcher(trainer, vote)
+        if not fetches_batches(data_fetcher):
+            voter = StepsOwnIterator(vote, scope.lockstep.vote_again, feed.fetch_again)
+            loaders.hand_over(voter)
+        undo.enter_context(assigned(self, "voter", voter))
 
     def advance(self, data_fetcher: Any) -> None:
         with self.scope.lockstep.training_step():
             if fetches_batches(data_fetcher):
-                super().advance(self.voting_fetcher)
+                super().advance(self.voter)
             else:
-                try:
-                    self.scope.lockstep.vote_without_fetching()
-                except Terminated:
-                    raise stop_for_sigterm(self.trainer) from None
+                with stopping_for_sigterm(self.trainer):
+                    if not data_fetcher.done:
+                        self.voter.begin_step()
                 super().advance(data_fetcher)
         self.after_step()
 
@@ -79,9 +111,11 @@ class EpochLoop(_TrainingEpochLoop):
 
 class AutomaticOptimization(_AutomaticOptimization):
     scope: Scope
+    is_first_batch: bool  # of an optimizer step
 
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict) -> dict[str, Any]:
-        with self.scope.lockstep.optimization():
+        is_first = batch_idx % self.trainer.accumulate_grad_batches == 0
+        with assigned(self, "is_first_batch", is_first), self.scope.lockstep.optimization():
             outputs = super().run(optimizer, batch_idx, kwargs)
         return outputs if self.scope.lockstep.gave_loss else {}
 
@@ -90,15 +124,20 @@ class AutomaticOptimization(_AutomaticOptimization):
         trainer = self.trainer
         result: Any = None
 
-        def step() -> Tensor | None:
+        def step() -> Loss:
             nonlocal result
             output = call._call_strategy_hook(trainer, "training_step", *kwargs.values())
             trainer.strategy.post_training_step()
             result = self.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
-            return result.closure_loss
+            count = result.extra.get(counts.KEY)
+            return Loss(result.closure_loss if count is None else output["loss"], count)
 
-        loss = self.scope.lockstep.automatic_step(step)
-        return result if loss is result.closure_loss else self.output_result_cls(loss, extra=result.extra)
+        parameters = trainer.precision_plugin.main_params(trainer.optimizers[0])
+        loss = self.scope.lockstep.automatic_step(step, parameters, self.is_first_batch)
+        if result.closure_loss is None or loss is None:
+            return self.output_result_cls(loss, extra=result.extra)
+        result.closure_loss = loss  # hooks still get the loss that the step gave
+        return result
 
 
 class WatchedEpochLoop(_TrainingEpochLoop):

@@ -1,0 +1,174 @@
+"""The vote before each training step, and the padding or lending that follows from it."""
+
+import pickle
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from lightning_ddpx._torch import tree_leaves
+from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.comm.objects import broadcast_bytes, dumps
+from lightning_ddpx.comm.reports import RankError
+from lightning_ddpx.comm.team import Team
+from lightning_ddpx.data.dealing import Hand
+from lightning_ddpx.data.rows import leading_size
+from lightning_ddpx.run.evenness import TRAINING, Evenness, Need, Shape
+from lightning_ddpx.run.feeds.turns import Item, Source, Turn, check_orders, digest_of
+from lightning_ddpx.run.signals import Sigterm
+
+_PADDING = (
+    "The ranks' batches differ in some steps, and {reason}. Those steps are padded with repeated samples, as under "
+    'ddp. DDPXStrategy(uneven="exact") never pads.'
+)
+
+
+class _TrainingVote(NamedTuple):
+    has_sigterm: bool
+    has_item: bool
+    rows: int | None  # None without a batch: a loader may yield None
+    is_last: bool
+    need: int
+    order: int  # a digest
+
+
+_TRAINING = Call("fetching a training batch", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_TrainingVote)
+_LENDING: Call[Any] = Call("lending a batch", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_AS_BEFORE, _UNPICKLABLE = b".", b""  # no pickle is this short
+
+
+class TrainingFeed:
+    """For one epoch. A rank without a batch borrows one, so that its hooks, optimizers and counters keep pace.
+
+    Args:
+        step: The number, in the loaders' own count, of the first one.
+        has_batch_norm: Whether the model is training a layer that takes its statistics from this rank's rows alone.
+    """
+
+    def __init__(
+        self,
+        team: Team,
+        sigterm: Sigterm,
+        evenness: Evenness,
+        source: Source,
+        step: int,
+        has_batch_norm: Callable[[], bool],
+    ) -> None:
+        self._team, self._sigterm, self._evenness, self._source = team, sigterm, evenness, source
+        self._step, self._has_batch_norm = step, has_batch_norm
+        self._borrowed = _UNPICKLABLE
+        self._lent_shapes: list[Any] | None = None
+        self._last_batch: Any = None
+
+    def __next__(self) -> Turn:
+        step = self._step
+        item, is_last, hands = self._fetch()
+        batch, has_item = None if item is None else item[0], item is not None
+        votes = self._vote(batch, has_item, is_last, hands)
+        if not any(vote.has_item for vote in votes):
+            raise StopIteration
+
+        can_pad = any(hand.padded is not None for hand in hands.values())
+        if can_pad and (reason := self._reason_to_pad(hands, Need(max(vote.need for vote in votes)))):
+            self._evenness.say_once(_PADDING.format(reason=reason))
+            batch, can_pad = self._padded(batch, hands), False
+            votes = self._vote(batch, True, is_last, hands)
+
+        have_batch = [vote.rows is not None for vote in votes]
+        fillers = tuple(rank for rank, has_one in enumerate(have_batch) if not has_one)
+        batch = self._own_or_borrowed(batch, have_batch)
+        if self._evenness.mode == "pad" and any(have_batch):
+            fillers = ()
+        is_uneven = can_pad or bool(fillers) or len({vote.rows for vote in votes} - {None}) > 1
+        shape = Shape(TRAINING, is_uneven, can_pad, is_uneven and self._source.shares.are_strided)
+        return Turn((batch, step, 0), all(vote.is_last for vote in votes), shape, fillers)
+
+    def fetch_again(self) -> Item:
+        """For a step that takes several batches. Its rank's role is settled, so a missing one is always padding."""
+        step = self._step
+        item, _, hands = self._fetch()
+        can_pad = any(hand.padded is not None for hand in hands.values())
+        if can_pad and (item is None or self._evenness.need(TRAINING)):
+            self._evenness.say_once(_PADDING.format(reason="training_step takes several batches"))
+            return self._padded(None if item is None else item[0], hands), step, 0
+        if item is None and self._team.step.is_filler and not self._source.shares.dealt:
+            return self._filler_batch(), step, 0
+        if item is None:
+            raise StopIteration
+        return item
+
+    def _fetch(self) -> tuple[Item | None, bool, dict[int, Hand]]:
+        item, is_last = self._source.fetch()
+        hands = self._source.shares.hands(self._step)
+        self._step += 1
+        if self._source.shares.has_run_out(hands):
+            item = None
+        return item, is_last or item is None, hands
+
+    def _vote(self, batch: Any, has_item: bool, is_last: bool, hands: Mapping[int, Hand]) -> list[_TrainingVote]:
+        rows = None if batch is None else leading_size(batch)
+        need = int(self._evenness.need(TRAINING))
+        mine = _TrainingVote(self._sigterm.is_pending, has_item, rows, is_last, need, digest_of(hands))
+        votes = self._team.exchange(_TRAINING, mine)
+        if any(vote.has_sigterm for vote in votes.values()):
+            raise self._sigterm.stop()
+        check_orders(votes.facts)
+        return votes.values()
+
+    def _reason_to_pad(self, hands: Mapping[int, Hand], need: Need) -> str | None:
+        if need is Need.EVERY_RANK:
+            return "the step calls torch.distributed"
+        if need is Need.EQUAL_ROWS:
+            return "the step calls self.all_gather or strategy.reduce"
+        has_lone_row = any(hand.sizes and 1 in hand.sizes and max(hand.sizes) > 1 for hand in hands.values())
+        if has_lone_row and self._evenness.mode == "auto" and self._has_batch_norm():
+            return "batch norm would be left with one row"
+        return None
+
+    def _padded(self, batch: Any, hands: Mapping[int, Hand]) -> Any:
+        """Loaded here, since a loader's workers have made its last batches long before."""
+        shares = self._source.shares
+        if batch is None and len(shares.dealt) < len(shares):
+            return None
+        wanted = {number: hand.batch if hand.padded is None else hand.padded for number, hand in hands.items()}
+        new = [number for number, hand in hands.items() if batch is None or wanted[number] is not hand.batch]
+        return self._source.combine(batch, {number: shares.load(number, wanted[number]) for number in new})
+
+    def _own_or_borrowed(self, batch: Any, have_batch: list[bool]) -> Any:
+        if batch is not None:
+            self._last_batch = batch
+        if all(have_batch) or not any(have_batch):
+            return batch
+        self._lend(batch, lender=have_batch.index(True))
+        return self._filler_batch() if batch is None else batch
+
+    def _lend(self, batch: Any, lender: int) -> None:
+        """A filler's batch has the shapes of the lender's, which is sent again only when they change."""
+        shapes, data = None, _AS_BEFORE
+        if self._team.rank == lender:
+            shapes = [_shape(leaf) for leaf in tree_leaves(batch)]
+            if shapes != self._lent_shapes:
+                data = _pickled(batch)
+        self._lent_shapes = shapes
+        data = broadcast_bytes(self._team, _LENDING, data, lender)
+        if data != _AS_BEFORE:
+            self._borrowed = data
+
+    def _filler_batch(self) -> Any:
+        if self._borrowed != _UNPICKLABLE:
+            return pickle.loads(self._borrowed)  # a fresh copy each time, since a step may change its batch
+        if self._last_batch is None:
+            raise RankError(f"Rank {self._team.rank} has no batch, and cannot borrow one that does not pickle.")
+        return self._last_batch
+
+
+def _pickled(batch: Any) -> bytes:
+    try:
+        return dumps(batch)
+    except Exception:  # pickle refuses in many ways, and then each filler repeats a batch of its own
+        return _UNPICKLABLE
+
+
+def _shape(leaf: Any) -> Any:
+    """For an object that cannot be looked into, something that equals nothing else."""
+    if leaf is None or isinstance(leaf, str | bytes | int | float):
+        return None
+    return getattr(leaf, "shape", object())
