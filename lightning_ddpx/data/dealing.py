@@ -73,8 +73,16 @@ class Piece(NamedTuple):
 class Deal:
     """One pass over an order, which is drawn only as far as it is needed. A loader's thread may read it too."""
 
-    def __init__(self, order: Iterator[Any], rule: Rule, *, is_checked: bool = False, keeps_all: bool = True) -> None:
-        self.rule = rule
+    def __init__(
+        self,
+        order: Iterator[Any],
+        rule: Rule,
+        length: int | None = None,
+        *,
+        is_checked: bool = False,
+        keeps_all: bool = True,
+    ) -> None:
+        self.rule, self._is_one_step = rule, length is not None and rule.count_steps(length) == 1
         self._order, self._is_checked, self._keeps_all = order, is_checked, keeps_all
         self._hands: dict[int, Hand] = {}
         self._steps = self._digest = 0
@@ -116,8 +124,8 @@ class Deal:
 
     def _hand_of(self, batches: list[Any]) -> Hand:
         sizes, mine = tuple(map(_size, batches)), batches[self.rule.rank]
-        if not self._steps and len(set(sizes)) == 1:
-            self._fixed_size = sizes[0]
+        if not self._steps and (len(set(sizes)) == 1 or self._is_one_step):
+            self._fixed_size = max(sizes)
         elif max(sizes) > (self._fixed_size or 0):
             self._fixed_size = None
         if len(set(sizes)) == 1:

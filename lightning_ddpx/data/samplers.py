@@ -211,7 +211,9 @@ class _Pass:
         return (hand.batch for hand in deal_cycle(self.order.head, self._rule, next(self._turns), self._may_shrink))
 
     def _new_deal(self) -> Deal:
-        return Deal(iter(self.order), self._rule, is_checked=self._is_lazy, keeps_all=self._keeps_all)
+        return Deal(
+            iter(self.order), self._rule, self.order.length, is_checked=self._is_lazy, keeps_all=self._keeps_all
+        )
 
 
 class UnpaddedSampler(DistributedSampler):

@@ -72,6 +72,8 @@ def all_gather(team: Team, tensor: Tensor, sync_grads: bool, evenness: Evenness)
     rows = finish_gather(agreed, mine)
     counts = {spec.shape[0] for spec in agreed.specs.values()}
     evenness.note_collective(_GATHER.name, is_ragged=len(counts) != 1)
+    if len(counts) != 1 and evenness.may_count_on_rank:
+        return _own_rows_at_rank(rows, agreed.counts, team.rank)[None]
     if len(counts) != 1:
         return (_as_dealt(rows, agreed.counts) if team is team.world and evenness.has_dealt_by_stride else rows)[None]
     entry_shape = (counts.pop(), *rows.shape[1:]) if tensor.dim() else ()
@@ -84,6 +86,12 @@ def _as_dealt(rows: Tensor, counts: list[int]) -> Tensor:
         return rows
     positions = torch.cat([torch.arange(count) * len(counts) + rank for rank, count in enumerate(counts)])
     return rows[positions.argsort()]
+
+
+def _own_rows_at_rank(rows: Tensor, counts: list[int], rank: int) -> Tensor:
+    """So that this rank's n rows start at `rank * n`, where labels look for them. Earlier ranks have at least n."""
+    parts, own = rows.split(counts), counts[rank]
+    return torch.cat([part[:own] for part in parts] + [part[own:] for part in parts])
 
 
 def _name_of(reduce_op: ReduceOp | str | None) -> str:

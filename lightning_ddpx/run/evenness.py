@@ -138,6 +138,11 @@ class Evenness:
         return self._step is not None and self._step.is_padded
 
     @property
+    def may_count_on_rank(self) -> bool:
+        """Whether the user's step is running on rows that ddp would have padded, and has not been seen before."""
+        return self.mode == "auto" and self._is_in_users_step and self._step is not None and self._step.ddp_would_pad
+
+    @property
     def has_dealt_by_stride(self) -> bool:
         """Whether rows that differ in number between the ranks were dealt to them in turn."""
         shape = self._step if self._step is not None and self._step.is_uneven else self._last_uneven
@@ -149,7 +154,7 @@ class Evenness:
         if step is None or not self._is_in_users_step:
             return
         self._note(step, Need.EQUAL_ROWS)
-        if self.mode != "auto" or not step.ddp_would_pad:
+        if not self.may_count_on_rank:
             return
         situation = f"{name} is called in an uneven step, and no earlier step has shown that it needs padding."
         if step.stage == TRAINING and (is_ragged or self._team.step.fillers):
