@@ -20,7 +20,13 @@ def run_example(name, cwd):
 
 @pytest.mark.parametrize(
     ("name", "low", "high"),
-    [("strategy", 0, 0.01), ("mixin", 0, 0.5), ("two_towers", 0.8, 1), ("without_lightning", 0, 0.01)],
+    [
+        ("strategy", 0, 0.01),
+        ("mixin", 0, 0.5),
+        ("two_towers", 0.8, 1),
+        ("language_model", 0, 0.1),
+        ("without_lightning", 0, 0.01),
+    ],
 )
 def test_the_example_learns(name, low, high, tmp_path):
     assert low <= float(re.findall(r"\w+: (\d\.\d{4})$", run_example(name, tmp_path), re.MULTILINE)[-1]) <= high

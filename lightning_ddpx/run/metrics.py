@@ -49,7 +49,7 @@ class StateSync:
         metric = self.metric
         group = process_group or metric.process_group
         team = find_team(group)
-        if team.size == 1:
+        if team.size == 1 and group is None:
             _torchmetrics.sync_as_usual(metric, dist_sync_fn, process_group)
             return
         batch_only = _torchmetrics.is_in_forward(metric)  # with dist_sync_on_step

@@ -1,8 +1,8 @@
 """A run without Lightning."""
 
 import copy
-from types import SimpleNamespace
 import weakref
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -12,8 +12,8 @@ from torchmetrics import SumMetric
 
 from lightning_ddpx import all_gather_with_grad
 from lightning_ddpx.comm.groups import connect, find_team
-from lightning_ddpx.run import metric_search
 from lightning_ddpx.data.shares import Shares
+from lightning_ddpx.run import metric_search
 from lightning_ddpx.run.feeds.training import TrainingFeed
 from lightning_ddpx.run.metric_search import MetricSearch
 from lightning_ddpx.run.patches import extended, wrapped

@@ -2,6 +2,7 @@
 
 import tempfile
 from itertools import zip_longest
+from types import MethodType
 
 import lightning as L
 import torch
@@ -31,6 +32,12 @@ def trainer(strategy=None, **options):
         "default_root_dir": tempfile.gettempdir(),
     }
     return L.Trainer(strategy=strategy, **defaults | options)
+
+
+def override(model, **hooks):
+    """Give this model these hooks, which take no `self`."""
+    for name, hook in hooks.items():
+        setattr(model, name, MethodType(lambda _, *args, hook=hook: hook(*args), model))
 
 
 def sgd(parameters):
