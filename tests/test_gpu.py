@@ -81,3 +81,29 @@ def test_the_trainer_on_uneven_data(ranks, strategy):
     for weights, rows, is_nccl in ranks(2, "nccl").run(fit, strategy):
         assert_same(weights, want)
         assert rows == 14 and is_nccl
+
+
+class CountsOnDevice(Regression):
+    """The first batch has nothing to average over."""
+
+    def training_step(self, rows, index):
+        inputs, mask = torch.ones(2, 4, device=self.device), rows > 2
+        loss = (self.head(self.body(inputs))[:, 0] * mask).sum() / mask.sum()
+        return {"loss": loss, "averaged_over": mask.sum()}
+
+    def on_train_batch_start(self, *_):
+        torch.cuda.set_sync_debug_mode("error" if self.current_epoch else "default")
+
+    def on_train_batch_end(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def fit_counting():
+    trainer(accelerator="cuda", accumulate_grad_batches=3).fit(model := CountsOnDevice(), own(deal((3,))))
+    return on_cpu(model.state_dict())
+
+
+@pytest.mark.gpu
+def test_a_count_on_the_gpu_costs_no_wait(ranks):
+    want = train_alone(Regression(0), [{}], lambda model, *_: model.head(model.body(torch.ones(4))).sum())
+    assert_same(ranks(1).run(fit_counting), [want])

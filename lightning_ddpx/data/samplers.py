@@ -55,7 +55,8 @@ class ShardSampler(DistributedSampler):
             epoch=-1,
             yields_batches=yields_batches,
             batcher=None,  # what batches the rows that this yields: it has `batch_size` and `drop_last`
-            was_read=False,
+            was_ever_read=False,
+            _was_read=False,  # since the last pass
             _is_training=is_training,
             _pass=None,
         )
@@ -78,7 +79,7 @@ class ShardSampler(DistributedSampler):
 
     def batches(self) -> Iterator[Any]:
         """It involves no other rank, since user code may read a loader at any time."""
-        self.was_read = True
+        self._was_read = self.was_ever_read = True
         if self._pass is None or not self._pass.is_agreed:
             self._pass = self._draw()
         yield from (self._draw() if self._pass.deal.has_forgotten else self._pass).batches()
@@ -90,17 +91,21 @@ class ShardSampler(DistributedSampler):
         earlier = self._pass
         mine = earlier if keeps_draw and earlier is not None and not earlier.is_agreed else self._draw()
         self._pass = mine
-        return mine.agree() or (mine is not earlier and self.was_read)
+        return mine.agree() or (mine is not earlier and self._was_read)
 
     def cycle(self, may_shrink: bool) -> None:
         """For the pass that has just been started."""
         self._started_pass().cycle(may_shrink)
 
     def end_pass(self) -> None:
-        self._pass, self.was_read = None, False
+        self._pass, self._was_read = None, False
 
     def hand(self, step: int) -> Hand | None:
         return self._started_pass().hand(step)
+
+    def last_rows(self) -> list[Any]:
+        """Those of the latest iteration, which a new one need not repeat."""
+        return [] if self._pass is None else list(chain.from_iterable(self._pass.batches()))
 
     def count_steps(self) -> int:
         """The same on every rank."""

@@ -60,8 +60,9 @@ class Shares:
 
     def check_reading(self, only: int | None = None) -> None:
         """Once this rank has had a batch."""
-        for number, sampler in self._samplers.items():
-            if only in (None, number) and isinstance(sampler, ShardSampler) and not sampler.was_read:
+        for number, sampler in list(self._samplers.items()):
+            if only in (None, number) and isinstance(sampler, ShardSampler) and not sampler.was_ever_read:
+                del self._samplers[number]  # its deal says nothing of its batches
                 warnings.warn(
                     f"{type(self._loaders[number]).__name__} does not read its sampler, so it is not shared out: each "
                     "rank gets all that it yields.",

@@ -113,9 +113,11 @@ class Evenness:
     def between_steps(self) -> Iterator[None]:
         """Around a pass, which a hook may start in the middle of a step."""
         before, self._step = self._step, None
-        with self.users_step(False):
-            yield
-        self._step = before
+        try:
+            with self.users_step(False):
+                yield
+        finally:
+            self._step = before
 
     @contextlib.contextmanager
     def users_step(self, is_inside: bool = True) -> Iterator[None]:

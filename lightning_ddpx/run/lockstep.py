@@ -119,9 +119,7 @@ class Lockstep:
             self._log.hold()
             output = step()
             outcomes = self._end_step(_TRAINED, False, 0, refuse_in_manual_step(output))
-        raise_first(
-            outcome.averaged_over for outcome in outcomes.values() if isinstance(outcome.averaged_over, Problem)
-        )
+        raise_first(one.averaged_over for one in outcomes.values() if isinstance(one.averaged_over, Problem))
         self.replica.take_buffers_from(min(outcomes.facts))
         return output
 
@@ -159,9 +157,8 @@ class Lockstep:
             # Gradients that earlier batches have left must still be averaged.
             return self._zero() if self._has_gradients and self.replica.is_syncing else None
         self._has_gradients = True
-        loss = self._weighed(
-            loss, count, {rank: outcomes.facts[rank].averaged_over for rank in contributors}, parameters
-        )
+        counts = {rank: outcomes.facts[rank].averaged_over for rank in contributors}
+        loss = self._weighed(loss, count, counts, parameters)
         if not idle:
             return loss
         self._publish(replace(self._step, contributors=contributors, idle=idle))

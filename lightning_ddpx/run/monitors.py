@@ -37,6 +37,10 @@ def stepping_together(candidates: Iterable[object]) -> contextlib.ExitStack:
 
 
 class _OnTheMean(AnyScheduler):
+    def __reduce_ex__(self, _: Any) -> tuple:
+        """A module that holds its scheduler can still be pickled."""
+        return object.__new__, (type(self).__bases__[-1],), vars(self)
+
     def step(self, metrics: Any, *args: Any, **kwargs: Any) -> None:
         values = find_team().exchange(_PLATEAU, float(metrics)).values()
         super().step(values[0] if len(set(values)) == 1 else fmean(values), *args, **kwargs)

@@ -80,7 +80,7 @@ def _batch_indices(loader: Any) -> list[Any] | None:
         return None
     seen: list[Any] | None = seen_indices(batches)
     if batches is None and isinstance(samplers[0], ShardSampler):
-        seen = [item.tolist() if hasattr(item, "tolist") else item for item in samplers[0]]
+        seen = [item.tolist() if hasattr(item, "tolist") else item for item in samplers[0].last_rows()]
         if not all(isinstance(item, list | tuple) for item in seen):
             return seen if all(isinstance(item, Integral) for item in seen) else None
     return seen if seen is not None and all(isinstance(key, Integral) for keys in seen for key in keys) else None

@@ -1,5 +1,6 @@
 """Metrics with a sync of their own, and the values that callbacks and schedulers follow."""
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -85,6 +86,7 @@ def test_a_key_that_a_callback_follows_is_that_of_one_process(ranks, tmp_path):
 class ManualPlateau(Regression):
     def training_step(self, rows, index):
         self.lr_schedulers().step(index * (2 if rank() else -1))  # it improves on rank 0 alone
+        assert type(pickle.loads(pickle.dumps(self.lr_schedulers()))) is torch.optim.lr_scheduler.ReduceLROnPlateau
 
     def configure_optimizers(self):
         optimizer = super().configure_optimizers()
