@@ -64,7 +64,7 @@ class Hand(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Rows of a padded batch that are all real, or all padding, on each rank."""
+    """Rows of a padded batch that all count, or are all padding, on each rank."""
 
     rows: slice
     padding_on: tuple[int, ...]
@@ -182,6 +182,14 @@ def split_evenly(sizes: Sequence[int]) -> list[Piece]:
     return [
         Piece(slice(start, stop), tuple(rank for rank, size in enumerate(sizes) if size < stop))
         for start, stop in pairwise(sorted({0, *sizes}))
+    ]
+
+
+def whole_in_turn(sizes: Sequence[int]) -> list[Piece]:
+    """Pieces in which each rank's batch counts once, whole, and beside nearly all rows of the other ranks."""
+    return [
+        Piece(slice(own), tuple(rank for rank, size in enumerate(sizes) if size != own))
+        for own in sorted(set(sizes) - {0}, reverse=True)
     ]
 
 

@@ -1,11 +1,13 @@
 """Draws from a user's sampler so that every rank gets the same order, however the ranks are seeded."""
 
 import contextlib
+import copy
 import pickle
 import random
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -46,7 +48,9 @@ class Order:
         ]
         with self._drawing():
             items = iter(source)
-            self.head = list(islice(items, 1))  # drawn, and kept
+            self.head = list(map(_snapshot, islice(items, 1)))  # drawn, and kept
+            if self.head and not isinstance(self.head[0], Integral):
+                items = map(_snapshot, items)
             self.length = length_of(source)  # only now, since some samplers count as they begin
         self._items: Iterator[Any] | None = items
         self._drawn = len(self.head)
@@ -124,6 +128,11 @@ def layers(sampler: Any) -> list[Any]:
     """It, and those that it draws from."""
     inner = getattr(sampler, "sampler", None)
     return [] if sampler is None else [sampler, *layers(None if inner is sampler else inner)]
+
+
+def _snapshot(item: Any) -> Any:
+    """A batch sampler may fill one list again and again."""
+    return item.clone() if isinstance(item, torch.Tensor) else copy.copy(item)
 
 
 def _seeded_state(seed: int) -> tuple:

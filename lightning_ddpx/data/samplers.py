@@ -143,13 +143,21 @@ class ShardSampler(DistributedSampler):
         return self
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._holder_of(name), name)
+        if (holder := self._holder_of(name)) is None:
+            raise AttributeError(f"Neither {type(self).__name__} nor the sampler that it shares out has {name!r}.")
+        return getattr(holder, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            vars(self)[name] = value
+        holder = None if name in vars(self) else self._holder_of(name)
+        if holder is not None:
+            setattr(holder, name, value)
+        elif isinstance(getattr(type(self), name, None), property):
+            raise AttributeError(
+                f'The sampler\'s {name} follows from your own sampler. Change that, or set DDPXStrategy(uneven="pad") '
+                "to get the DistributedSampler of ddp."
+            )
         else:
-            setattr(self._holder_of(name), name, value)
+            vars(self)[name] = value
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_pass": None}
@@ -157,10 +165,7 @@ class ShardSampler(DistributedSampler):
     def _holder_of(self, name: str) -> Any:
         # Special names and a state would make this pass for something else, with copy and stateful loaders.
         parts = [] if name.startswith("__") or name.endswith("state_dict") else layers(vars(self).get("source"))
-        holder = next((part for part in parts if hasattr(part, name)), None)
-        if holder is None:
-            raise AttributeError(f"Neither {type(self).__name__} nor the sampler that it shares out has {name!r}.")
-        return holder
+        return next((part for part in parts if hasattr(part, name)), None)
 
     def _count_items(self) -> int:
         is_started = self._pass is not None and self._pass.is_agreed

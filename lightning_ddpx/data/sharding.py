@@ -14,6 +14,7 @@ from lightning_ddpx._torch import forget_workers
 from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.data.lengths import length_of
 from lightning_ddpx.data.orders import layers
 from lightning_ddpx.data.samplers import ShardSampler, UnpaddedSampler
 
@@ -40,6 +41,12 @@ def shard_loader(loader: DataLoader, seed: int | None, epoch: int, is_training: 
     shared = with_source(loader, sampler, is_custom, rebuild)
     if isinstance(shared.batch_sampler, BatchSampler):  # a callback may change its batch size
         sampler.batcher = shared.batch_sampler
+    rule, rows = sampler.rule, length_of(source) or 0
+    if rule.drop_last and rule.items_per_step - rule.ranks < rows < rule.items_per_step:
+        raise ValueError(
+            f"drop_last=True leaves no step: {rows} samples do not fill {rule.ranks} batches of {rule.batch_size}. "
+            'DDPXStrategy(uneven="pad") repeats samples until they do, as ddp does.'
+        )
     return shared
 
 

@@ -4,22 +4,27 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch.utils.data import DataLoader
+
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.data.dealing import Hand
 from lightning_ddpx.data.lengths import check_none_is_empty, claim_length, length_of, longest, own_loader
 from lightning_ddpx.data.samplers import ShardSampler, UnpaddedSampler
 from lightning_ddpx.data.sharding import Rebuild, allow_smaller_batches, distributed_sampler, load_batch
 
+_REBATCHES: Call[bool] = Call("comparing a loader with its sampler", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+
 
 class Shares:
     """All ranks make it together, when one process would draw its orders.
 
     Args:
-        cycles: Whether loaders that end before the longest start again.
+        mode: That of the `CombinedLoader`.
         is_iterated: Whether the iterators that the pass will use exist already.
     """
 
-    def __init__(self, loaders: Sequence[Any], cycles: bool, is_iterated: bool, rebuild: Rebuild) -> None:
+    def __init__(self, loaders: Sequence[Any], mode: str, is_iterated: bool, rebuild: Rebuild) -> None:
         self._loaders, self._rebuild = list(map(own_loader, loaders)), rebuild
         self._samplers: dict[int, ShardSampler | UnpaddedSampler] = {}
         self.needs_new_iterators = False
@@ -29,7 +34,8 @@ class Shares:
                 self._samplers[number] = sampler
             if isinstance(sampler, ShardSampler):
                 self.needs_new_iterators |= sampler.start_pass(keeps_draw=is_iterated and _draws_at_once(loader))
-        self._ending = self._plan_lengths(loaders, cycles)
+        self._leave_out_rebatching_loaders()
+        self._ending = self._plan_lengths(loaders, mode)
 
     def __len__(self) -> int:
         return len(self._loaders)
@@ -74,7 +80,16 @@ class Shares:
             if isinstance(sampler := distributed_sampler(loader), ShardSampler):
                 sampler.end_pass()
 
-    def _plan_lengths(self, loaders: Sequence[Any], cycles: bool) -> set[int]:
+    def _leave_out_rebatching_loaders(self) -> None:
+        """A subclass may split, join or repeat batches, and then its steps are not the deal's."""
+        for number in list(self._samplers):
+            loader = self._loaders[number]
+            if type(loader).__len__ is not DataLoader.__len__:
+                planned = length_of(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+                if any(find_team().exchange(_REBATCHES, planned not in (None, length_of(loader))).values()):
+                    del self._samplers[number]
+
+    def _plan_lengths(self, loaders: Sequence[Any], mode: str) -> set[int]:
         """The loaders that end with an epoch in which others are cycled."""
         lengths = [length_of(loader) for loader in loaders]
         sized = {
@@ -85,16 +100,20 @@ class Shares:
         for number, sampler in sized.items():
             lengths[number] = sampler.count_steps()
             claim_length(loaders[number], sampler.count_steps())  # a data set may have shrunk
-        if not cycles:
+        if len(loaders) == 1 or mode not in ("max_size_cycle", "min_size"):
             return set()
 
-        check_none_is_empty(find_team(), lengths)
+        # A rank that lacks a short loader's last batch would lose, or fall out of step with, the other loaders' too.
         most = longest(find_team(), None if None in lengths else max(length or 0 for length in lengths))
-        ending = {number for number in sized if lengths[number] == most}
-        for number in sized.keys() - ending:
+        short = {number for number in sized if lengths[number] != most}
+        if mode == "min_size":
+            short = {number for number in short if lengths[number] == min(one for one in lengths if one is not None)}
+        else:
+            check_none_is_empty(find_team(), lengths)
+        for number in short:
             sized[number].cycle(may_shrink=allow_smaller_batches(self._loaders[number], sized[number]))
             self.needs_new_iterators = True
-        return ending
+        return set() if mode == "min_size" else sized.keys() - short
 
 
 def _draws_at_once(loader: Any) -> bool:

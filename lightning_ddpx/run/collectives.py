@@ -13,6 +13,7 @@ from lightning_ddpx.comm.gather import as_rows, finish_gather
 from lightning_ddpx.comm.objects import broadcast_bytes, receive_bytes
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.run.evenness import Evenness
+from lightning_ddpx.run.ragged import RaggedStack
 
 _BARRIER: Call[None] = Call("barrier", filler=Filler.COUNTS, idle=StandIn(do_nothing))
 _BROADCAST: Call[Any] = Call("broadcast", filler=Filler.COUNTS, idle=StandIn(receive_bytes))
@@ -72,26 +73,13 @@ def all_gather(team: Team, tensor: Tensor, sync_grads: bool, evenness: Evenness)
     rows = finish_gather(agreed, mine)
     counts = {spec.shape[0] for spec in agreed.specs.values()}
     evenness.note_collective(_GATHER.name, is_ragged=len(counts) != 1)
-    if len(counts) != 1 and evenness.may_count_on_rank:
-        return _own_rows_at_rank(rows, agreed.counts, team.rank)[None]
     if len(counts) != 1:
-        return (_as_dealt(rows, agreed.counts) if team is team.world and evenness.has_dealt_by_stride else rows)[None]
+        is_strided = team is team.world and evenness.has_dealt_by_stride
+        labelled_on = team.rank if evenness.may_count_on_rank else None
+        is_ddps = is_strided or labelled_on is not None
+        return RaggedStack.of(rows, agreed.counts, is_strided, labelled_on) if is_ddps else rows[None]
     entry_shape = (counts.pop(), *rows.shape[1:]) if tensor.dim() else ()
     return rows.view(agreed.contributors, *entry_shape)
-
-
-def _as_dealt(rows: Tensor, counts: list[int]) -> Tensor:
-    """In the data set's order, if these are the counts of rows that were dealt in turn."""
-    if counts != [len(range(rank, len(rows), len(counts))) for rank in range(len(counts))]:
-        return rows
-    positions = torch.cat([torch.arange(count) * len(counts) + rank for rank, count in enumerate(counts)])
-    return rows[positions.argsort()]
-
-
-def _own_rows_at_rank(rows: Tensor, counts: list[int], rank: int) -> Tensor:
-    """So that this rank's n rows start at `rank * n`, where labels look for them. Earlier ranks have at least n."""
-    parts, own = rows.split(counts), counts[rank]
-    return torch.cat([part[:own] for part in parts] + [part[own:] for part in parts])
 
 
 def _name_of(reduce_op: ReduceOp | str | None) -> str:

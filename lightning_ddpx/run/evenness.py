@@ -58,7 +58,7 @@ class Evenness:
     def __init__(self, team: Team) -> None:
         self.mode = "auto"
         self._team = team
-        self._needs: dict[str, Need] = {}  # of the stages that have taken a step
+        self._needs: dict[str, Need] = {}  # by stage
         self._step: Shape | None = None
         self._last: Shape | None = None
         self._last_uneven: Shape | None = None
@@ -95,14 +95,13 @@ class Evenness:
     # A step
 
     def need(self, stage: str) -> Need:
-        """What this rank has seen. Until a stage has taken a step, it is taken to be like training."""
-        if self.mode != "auto" or stage == PREDICTION:  # ddp pads no predictions
+        """What this rank has seen."""
+        if self.mode != "auto":
             return Need.NOTHING
-        return self._needs.get(stage, min(self._needs.get(TRAINING, Need.NOTHING), Need.EQUAL_ROWS))
+        return self._needs.get(stage, Need.NOTHING)
 
     def begin_step(self, shape: Shape) -> None:
         self._step = self._last = shape
-        self._needs.setdefault(shape.stage, Need.NOTHING)
         if shape.is_uneven:
             self._last_uneven = shape
 
@@ -141,7 +140,7 @@ class Evenness:
 
     @property
     def may_count_on_rank(self) -> bool:
-        """Whether the user's step is running on rows that ddp would have padded, and has not been seen before."""
+        """Whether the user's step is running on rows that ddp would have padded."""
         return self.mode == "auto" and self._is_in_users_step and self._step is not None and self._step.ddp_would_pad
 
     @property
@@ -156,16 +155,12 @@ class Evenness:
         if step is None or not self._is_in_users_step:
             return
         self._note(step, Need.EQUAL_ROWS)
-        if not self.may_count_on_rank:
-            return
-        situation = f"{name} is called in an uneven step, and no earlier step has shown that it needs padding."
-        if step.stage == TRAINING and (is_ragged or self._team.step.fillers):
+        if step.stage == TRAINING and self.may_count_on_rank and (is_ragged or self._team.step.fillers):
             raise RankError(
-                f"{situation} Labels from a rank's number, or a loss that is scaled by world_size, would be wrong. "
-                f'{_PAD} If the step does not count on even ranks, set uneven="exact".'
+                f"{name} is called in an uneven step, and no earlier step has shown that it needs padding. Labels "
+                f"from a rank's number, or a loss that is scaled by world_size, would be wrong. {_PAD} If the step "
+                'does not count on even ranks, set uneven="exact".'
             )
-        if is_ragged:
-            self.say_once(f"{situation} It returns all rows as one entry. If the step counts on even ranks: {_PAD}")
 
     def explain(self, error: BaseException) -> None:
         """User code can count on even ranks in many ways, such as by having more than one row."""
@@ -197,7 +192,7 @@ class Evenness:
             self._team.fail(f"rank {self._team.rank} called torch.distributed.{call.name} in an uneven step. {advice}")
 
     def _note(self, step: Shape, need: Need) -> None:
-        self._needs[step.stage] = max(self._needs[step.stage], need)
+        self._needs[step.stage] = max(self._needs.get(step.stage, Need.NOTHING), need)
 
 
 def _check(team: Team, answers: Answers[tuple[list[Any], str, str]]) -> None:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from lightning_ddpx.data.dealing import KEPT_STEPS, Deal, Rule, deal_cycle, split_evenly
+from lightning_ddpx.data.dealing import KEPT_STEPS, Deal, Rule, deal_cycle, split_evenly, whole_in_turn
 
 ROWS, RANKS, SIZES = st.integers(1, 40), st.integers(1, 5), st.integers(1, 6)
 
@@ -60,6 +60,14 @@ def test_the_pieces_hold_each_real_row_once(sizes):
     for rank, size in enumerate(sizes):
         real = [piece.rows for piece in split_evenly(sizes) if rank not in piece.padding_on]
         assert [row for rows in real for row in range(10)[rows]] == list(range(size))
+
+
+@given(st.lists(st.integers(0, 9), min_size=1, max_size=6))
+def test_in_turn_each_batch_counts_once_and_whole(sizes):
+    for rank, size in enumerate(sizes):
+        assert [piece.rows.stop for piece in whole_in_turn(sizes) if rank not in piece.padding_on] == [size] * bool(
+            size
+        )
 
 
 def test_batches_of_varying_size_are_never_filled_up():

@@ -33,7 +33,7 @@ def nest():
     with Scope(team) as outer:
         outer.open("gloo", 41)
         item = None if rank() else ("a batch", 0, 0)
-        source = SimpleNamespace(fetch=lambda: (item, True), shares=Shares([], False, False, None))
+        source = SimpleNamespace(fetch=lambda: (item, True), shares=Shares([], "sequential", False, None))
         feed = TrainingFeed(team, outer.sigterm, outer.evenness, source, 0, bool)
         with outer.lockstep.training_step():
             outer.lockstep.vote_on_training_batch(feed)

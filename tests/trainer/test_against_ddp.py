@@ -105,7 +105,7 @@ def test_training_holds_the_standard(ranks, seed):
 def validate(script):
     try:
         return trainer().validate(Recorded(script.idiom), script.loader(), verbose=False)[0]
-    except (RankError, AssertionError, IndexError) as error:
+    except RankError as error:
         return str(error)
 
 

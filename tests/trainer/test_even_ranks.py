@@ -1,6 +1,7 @@
 """Code that counts on even ranks, where padding is off, impossible or too late. test_against_ddp.py has the rest."""
 
 import os
+import pickle
 import warnings
 
 import pytest
@@ -73,6 +74,39 @@ def test_outputs_that_are_gathered_after_an_evaluation(ranks, after_run):
     assert ranks(2).run(collect, False, after_run) == [list(range(7))] * 2
     assert ranks(2).run(collect, True, after_run, "pad") == [list(range(7))] * 2
     assert all('uneven="pad"' in error for error in ranks(2).errors(collect, True, after_run))
+
+
+def gather_in_evaluation():
+    model, seen = Regression(), []
+
+    def step(rows, index):
+        stack, own_place = model.all_gather(rows).cpu(), slice(rank() * len(rows), (rank() + 1) * len(rows))
+        assert stack[rank()].tolist() == stack.flatten()[own_place].tolist() == rows.tolist()
+        assert type(stack.flatten()) is type(pickle.loads(pickle.dumps(stack))) is torch.Tensor
+        seen.append(stack.transpose(0, 1).flatten().tolist())
+
+    override(model, validation_step=step)
+    trainer().validate(model, DataLoader(range(16), 3), verbose=False)
+    return seen
+
+
+def test_the_strategys_gather_suits_every_idiom_in_an_evaluation_that_is_not_padded(ranks):
+    assert ranks(3).run(gather_in_evaluation) == [[list(range(9)), list(range(9, 16))]] * 3
+
+
+class Contrasts(Recorded):
+    def validation_step(self, rows, index):
+        self.log("among", float(len(raw_gather(rows))), sync_dist=True, reduce_fx="min")
+        super().validation_step(rows, index)
+
+
+def validate_in_a_fit():
+    (job := trainer()).fit(Contrasts("raw"), DataLoader(range(8), 2), DataLoader(range(15), 4))
+    return job.callback_metrics["among"].item(), job.callback_metrics["count"].item()
+
+
+def test_a_loss_that_gathers_is_scored_among_nearly_the_whole_batch_and_each_row_once(ranks):
+    assert ranks(2).run(validate_in_a_fit) == [(6, 15)] * 2
 
 
 def draw_masks():

@@ -96,18 +96,45 @@ def test_a_data_set_may_shrink(ranks, sizes):
     assert rows_by_epoch(ranks(2).run(shrink, *sizes)) == [list(range(size)) for size in sizes]
 
 
+class Refilled:
+    def __iter__(self):
+        batch = []
+        for rows in torch.arange(9).split(2):
+            batch[:] = rows.tolist()
+            yield batch
+
+
+class Echoes(DataLoader):
+    def __len__(self):
+        return 2 * super().__len__()
+
+    def __iter__(self):
+        return (batch for batch in super().__iter__() for _ in range(2))
+
+
+def fit_echoes(idiom):
+    return seen_with(Echoes(range(7), 2), idiom, max_epochs=1)
+
+
+def test_a_loader_that_makes_other_batches_than_its_sampler_is_never_padded_with_wrong_ones(ranks):
+    assert ranks(2).run(fit_echoes, "world_size")[1] == [[[1, 3], [1, 3], [5], [5]]]
+    assert all('uneven="pad"' in error for error in ranks(2).errors(fit_echoes, "raw"))
+
+
 def fit_on(name):
     loaders = {
         "keeps": lambda: KeepsItsIterator(range(9), 2, shuffle=True),
         "pairs": lambda: DataLoader(range(14), 4, sampler=Neighbours(14)),
         "private": lambda: DataLoader(range(9), 2, sampler=np.random.default_rng(rank()).permutation(9), num_workers=1),
         "seeds": lambda: DataLoader(range(9), 2, sampler=DistributedSampler(range(9), seed=rank())),
+        "reused": lambda: DataLoader(range(9), batch_sampler=Refilled()),
+        "dropped": lambda: DataLoader(range(7), 4, drop_last=True),
         "late": lambda: DataLoader(range(9), batch_sampler=[[0], [1], [2], [3], [4 + rank()], [6]]),
     }
     return seen_with(loaders[name]())
 
 
-@pytest.mark.parametrize("name", ["keeps", "private"])
+@pytest.mark.parametrize("name", ["keeps", "private", "reused"])
 def test_each_row_comes_once(ranks, name):
     assert rows_by_epoch(ranks(2).run(fit_on, name)) == [list(range(9))] * 2
 
@@ -117,8 +144,10 @@ def test_a_samplers_neighbours_stay_in_one_batch(ranks):
     assert len(batches) == 12 and all(row ^ 1 in batch for batch in batches for row in batch)
 
 
-@pytest.mark.parametrize(("name", "message"), [("seeds", "seed=1"), ("late", "use_distributed_sampler=False")])
-def test_orders_that_differ_are_refused(ranks, name, message):
+@pytest.mark.parametrize(
+    ("name", "message"), [("seeds", "seed=1"), ("late", "use_distributed_sampler=False"), ("dropped", 'uneven="pad"')]
+)
+def test_what_cannot_be_shared_out_is_refused(ranks, name, message):
     assert all(message in error for error in ranks(2).errors(fit_on, name))
 
 
@@ -132,16 +161,16 @@ def test_the_sampler_has_the_attributes_of_torchs(ranks):
     assert all(ours == stock for ours, stock in ranks(2).run(sampler_attributes))
 
 
-def cycle(short, idiom):
+def cycle(short, idiom, mode="max_size_cycle", counted="short"):
     model, uses = Recorded(idiom), Counter()
 
     def step(batch, index):
-        uses.update(batch["short"].tolist())
+        uses.update(batch[counted].tolist())
         return getattr(model, idiom)(batch["short"])
 
     override(model, training_step=step)
     loaders = {"short": DataLoader(range(short), 2), "long": DataLoader(range(72), 2)}
-    trainer(max_epochs=1, limit_val_batches=0).fit(model, CombinedLoader(loaders, "max_size_cycle"))
+    trainer(max_epochs=1, limit_val_batches=0).fit(model, CombinedLoader(loaders, mode))
     return uses
 
 
@@ -149,6 +178,10 @@ def cycle(short, idiom):
 def test_a_cycled_loader_uses_its_rows_equally_often(ranks, size, short):
     uses = sum(ranks(size).run(cycle, short, "plain"), Counter())
     assert len(uses) == short and len(set(uses.values())) == 1
+
+
+def test_the_shortest_loader_costs_no_rank_the_others_last_batch(ranks):
+    assert sum(ranks(2).run(cycle, 5, "plain", "min_size", "long"), Counter()) == Counter(range(8))
 
 
 def test_a_cycled_loader_is_padded_for_a_gather(ranks):

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.team import Team
-from lightning_ddpx.data.dealing import Hand, Piece, split_evenly
+from lightning_ddpx.data.dealing import Hand, Piece, split_evenly, whole_in_turn
 from lightning_ddpx.data.rows import leading_size
-from lightning_ddpx.run.evenness import PREDICTION, Evenness, Need, Shape
+from lightning_ddpx.run.evenness import PREDICTION, TRAINING, Evenness, Need, Shape
 from lightning_ddpx.run.feeds.turns import NO_BATCH, Item, Source, Turn, check_orders, digest_of
 from lightning_ddpx.run.signals import Sigterm
 
 _FILLING = (
-    "The evaluation step calls torch.distributed, so a rank without samples runs it on repeated ones, as under ddp. "
-    "Logs and torchmetrics leave those out, but what your own code gathers or collects holds them."
+    "The evaluation step calls torch.distributed, so an uneven batch is taken in even pieces, with repeated samples. "
+    "Logs and torchmetrics leave those out, but what your own code gathers or collects holds them, and a value that "
+    'depends on the whole batch can change. DDPXStrategy(uneven="pad") gives what ddp does.'
 )
 
 
@@ -23,6 +24,7 @@ class _EvaluationVote(NamedTuple):
     rows: int
     is_last: bool
     need: int
+    need_in_training: int  # if that calls torch.distributed too, the loss is probably over the whole batch
     order: int
 
 
@@ -33,7 +35,7 @@ _PIECE: Call[None] = Call("the next piece of a batch", filler=Filler.COUNTS, idl
 class EvaluationFeed:
     """For one pass. A rank without a batch gets `NO_BATCH`, and runs no user code, so nothing counts twice.
 
-    If the step counts on even ranks, an uneven one is taken in pieces. Padding it would put real and repeated rows in
+    If the step calls torch.distributed, an uneven one is taken in pieces. Padding it would put real and repeated rows in
     one batch, where no log or metric could tell them apart.
     """
 
@@ -69,10 +71,11 @@ class EvaluationFeed:
 
         loader, index = position
         hands, need = self._hands(loader, index), Need(max(vote.need for vote in votes.values()))
-        can_pad = self._stage != PREDICTION and any(hand.padded is not None for hand in hands.values())
+        can_pad = self._stage != PREDICTION and any(hand.padded is not None for hand in hands.values())  # as in ddp
         index += self._added_steps[loader]
-        if can_pad and need and (self._source.is_sequential or len(self._source.shares) == 1):
-            return self._in_pieces((batch, index, loader), hands[loader], need, is_last)
+        if can_pad and need is Need.EVERY_RANK and (self._source.is_sequential or len(self._source.shares) == 1):
+            is_contrasted = any(vote.need_in_training == Need.EVERY_RANK for vote in votes.values())
+            return self._in_pieces((batch, index, loader), hands[loader], is_contrasted, is_last)
         idle = tuple(rank for rank in votes if rank not in active)
         is_uneven = can_pad or bool(idle) or len({vote.rows for vote in active.values()}) > 1
         shape = Shape(self._stage, is_uneven, can_pad, is_uneven and self._source.shares.are_strided)
@@ -92,34 +95,28 @@ class EvaluationFeed:
         if item is not None:
             batch, index, loader = item
             position, rows, order = (loader, index), leading_size(batch), digest_of(self._hands(loader, index))
-        need = int(self._evenness.need(self._stage))
-        mine = _EvaluationVote(self._sigterm.is_pending, position, rows, is_last, need, order)
+        needs = int(self._evenness.need(self._stage)), int(self._evenness.need(TRAINING))
+        mine = _EvaluationVote(self._sigterm.is_pending, position, rows, is_last, needs[0], needs[1], order)
         votes = self._team.exchange(_EVALUATION, mine).facts
         if any(vote.has_sigterm for vote in votes.values()):
             raise self._sigterm.stop()
         return votes
 
-    def _in_pieces(self, item: Item, hand: Hand, need: Need, is_last: bool) -> list[Turn]:
+    def _in_pieces(self, item: Item, hand: Hand, is_contrasted: bool, is_last: bool) -> list[Turn]:
         batch, index, loader = item
         assert hand.sizes is not None
-        without_batch = tuple(rank for rank, size in enumerate(hand.sizes) if not size)
-        pieces = split_evenly(hand.sizes) if hand.pads_to_one_size else [Piece(slice(None), without_batch)]
+        if not hand.pads_to_one_size:
+            pieces = [Piece(slice(None), tuple(rank for rank, size in enumerate(hand.sizes) if not size))]
+        else:
+            pieces = whole_in_turn(hand.sizes) if is_contrasted else split_evenly(hand.sizes)
         self._added_steps[loader] += len(pieces) - 1
-        has_fillers = need is Need.EVERY_RANK
-        if has_fillers:
-            self._evenness.say_once(_FILLING)
+        self._evenness.say_once(_FILLING)
 
         turns = []
         for number, piece in enumerate(pieces):
-            is_padding = self._team.rank in piece.padding_on
-            if is_padding and not has_fillers:
-                part = NO_BATCH
-            elif len(pieces) == 1 and not is_padding:
-                part = batch
-            else:
+            part = batch
+            if len(pieces) > 1 or self._team.rank in piece.padding_on:
                 part = self._source.combine(None, {loader: self._source.shares.load(loader, hand.padded[piece.rows])})
-            fillers, idle = (piece.padding_on, ()) if has_fillers else ((), piece.padding_on)
-            shape = Shape(self._stage, bool(idle), bool(idle), self._source.shares.are_strided, bool(fillers))
-            is_end = is_last and piece is pieces[-1]
-            turns.append(Turn((part, index + number, loader), is_end, shape, fillers, idle))
+            shape = Shape(self._stage, is_padded=True)
+            turns.append(Turn((part, index + number, loader), is_last and piece is pieces[-1], shape, piece.padding_on))
         return turns

@@ -31,8 +31,7 @@ class Loaders:
     def __init__(self, team: Team, fetcher: Any, is_iterated: bool) -> None:
         self.fetcher, self.combined = fetcher, fetcher.combined_loader
         self.is_sequential = self.combined._mode == "sequential"
-        cycles = self.combined._mode == "max_size_cycle" and len(self.combined.flattened) > 1
-        self.shares = Shares(self.combined.flattened, cycles, is_iterated, rebuild)
+        self.shares = Shares(self.combined.flattened, self.combined._mode, is_iterated, rebuild)
         self.team = team
         if is_iterated and self.shares.needs_new_iterators:
             resumed_at = fetcher.fetched - (len(fetcher.batches) if fetches_batches(fetcher) else 0)
