@@ -100,6 +100,10 @@ class Evenness:
             return Need.NOTHING
         return self._needs.get(stage, Need.NOTHING)
 
+    def recall_training(self, need: Need) -> None:
+        """For a run that only evaluates, after a fit."""
+        self._needs[TRAINING] = need
+
     def begin_step(self, shape: Shape) -> None:
         self._step = self._last = shape
         if shape.is_uneven:

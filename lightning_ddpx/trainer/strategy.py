@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
+from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,7 +19,7 @@ from lightning_ddpx.comm.groups import ALONE, check_backend, close_destroyed_tea
 from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.data.lengths import agree_on_length
 from lightning_ddpx.run import collectives, options, processes
-from lightning_ddpx.run.evenness import Evenness
+from lightning_ddpx.run.evenness import TRAINING, Evenness, Need
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
 from lightning_ddpx.sharding.embedding import shards_in
@@ -96,6 +97,7 @@ class DDPXStrategy(StrategyBase):
         self.uneven = options.check_uneven(uneven)
         self.resolved_backend: str | None = None  # known once a run has begun
         self._comm_hook = ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper
+        self._need_in_training = Need.NOTHING  # in the last fit
         self._runs: list[runs.Run] = []  # more than one if a hook has started this Trainer again
         super().__init__(
             accelerator=accelerator,
@@ -142,6 +144,8 @@ class DDPXStrategy(StrategyBase):
             run = runs.Run(trainer, team)
             self._runs.append(run)
             run.open(self.backend, self.timeout, self.uneven)
+            if run.task != TrainerFn.FITTING:
+                run.evenness.recall_training(self._need_in_training)
             run.compare_settings(self._settings)
             run.take_over(self.shard_optimizer)
         self.resolved_backend = team.transport(self.root_device, self.backend).name
@@ -178,6 +182,7 @@ class DDPXStrategy(StrategyBase):
 
     def teardown(self) -> None:
         if self._runs:
+            self._need_in_training = self._evenness.need(TRAINING)
             self._runs[-1].end()
             self._runs.pop()
         if isinstance(self.model, DistributedDataParallel):

@@ -102,11 +102,13 @@ class Contrasts(Recorded):
 
 def validate_in_a_fit():
     (job := trainer()).fit(Contrasts("raw"), DataLoader(range(8), 2), DataLoader(range(15), 4))
-    return job.callback_metrics["among"].item(), job.callback_metrics["count"].item()
+    during = {name: value.item() for name, value in job.callback_metrics.items()}
+    (after,) = job.validate(job.lightning_module, DataLoader(range(15), 4), verbose=False)
+    return [(scores["among"], scores["count"]) for scores in (during, after)]
 
 
 def test_a_loss_that_gathers_is_scored_among_nearly_the_whole_batch_and_each_row_once(ranks):
-    assert ranks(2).run(validate_in_a_fit) == [(6, 15)] * 2
+    assert ranks(2).run(validate_in_a_fit) == [[(6, 15)] * 2] * 2
 
 
 def draw_masks():
