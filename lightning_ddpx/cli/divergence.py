@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from lightning_ddpx.trainer.strategy import DDPXStrategy
+
 # Kept among the callback metrics, which alone come back from spawned ranks.
 _KEY = "diverged_at_step"
 
@@ -38,3 +40,5 @@ class StopOnDivergence(Callback):
             trainer.callback_metrics[_KEY] = torch.tensor(trainer.global_step)
             trainer.fit_loop.min_epochs, trainer.fit_loop.epoch_loop.min_steps = 0, None
             trainer.should_stop = True
+            if isinstance(trainer.strategy, DDPXStrategy):  # its complaint of replicas that differ would hide the cause
+                trainer.strategy.check_replicas_every_n_steps = None

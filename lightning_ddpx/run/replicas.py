@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -26,13 +26,16 @@ class Replicas:
     """All ranks call each method together.
 
     Args:
-        interval: The steps between two checks. With 0 the weights are checked only at the end, and with None never.
+        interval: Gives the steps between two checks: 0 for only at the end, and None for never.
     """
 
-    def __init__(self, team: Team, module: nn.Module, interval: int | None) -> None:
+    def __init__(self, team: Team, module: nn.Module, interval: Callable[[], int | None]) -> None:
         self._team, self._module = team, module
-        self._interval = interval if team.size > 1 else None
-        self._last_step = 0
+        self._current_interval, self._last_step = interval, 0
+
+    @property
+    def _interval(self) -> int | None:
+        return self._current_interval() if self._team.size > 1 else None
 
     def check_optimizers(self, optimizers: Sequence[Optimizer], schedulers: Sequence[object]) -> None:
         if self._interval is None:

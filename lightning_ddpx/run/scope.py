@@ -49,7 +49,7 @@ class Scope(contextlib.ExitStack):
         self.evenness = Evenness(self.team)
         self.lockstep = Lockstep(self.team, self.device, self.log, self.metrics, self.sigterm, self.evenness)
         self.shards = Shards(self.replica, self.device, list)
-        self.replicas = Replicas(self.team, self.replica.module, None)
+        self.replicas = Replicas(self.team, self.replica.module, lambda: None)
 
     @property
     def replica(self) -> Replica:
@@ -77,7 +77,7 @@ class Scope(contextlib.ExitStack):
         self.enter_context(self.metrics.listening())
 
     def train(
-        self, replica: Replica, optimizers: Callable[[], Sequence[Optimizer]], check_every: int | None = 0
+        self, replica: Replica, optimizers: Callable[[], Sequence[Optimizer]], check_every: Callable[[], int | None]
     ) -> None:
         self.enter_context(replica.kept())
         self.lockstep.train(replica)

@@ -83,7 +83,7 @@ class Run(Scope):
         self.enter_context(wrapped(trainer, "save_checkpoint", partial(save_together, self, shard_optimizer)))
         shard_tables(trainer.lightning_module)  # before callbacks copy the model
 
-    def start_fit(self, replica: Replica, shard_optimizer: bool, check_every: int | None) -> None:
+    def start_fit(self, replica: Replica, shard_optimizer: bool, check_every: Callable[[], int | None]) -> None:
         """Once the optimizers exist."""
         trainer, plugin = self.trainer, self.trainer.precision_plugin
         scaler = getattr(plugin, "scaler", None)

@@ -157,9 +157,7 @@ class DDPXStrategy(StrategyBase):
         with runs.sparing_tables(self._module, everything=self.world_size == 1):
             super().setup(trainer)
         if self._runs and isinstance(self.model, DistributedDataParallel):
-            may_drift = self.grad_sync == "no_sync" and not self.check_replicas_every_n_steps
-            check_every = None if may_drift else self.check_replicas_every_n_steps
-            self._runs[-1].start_fit(replica_of(self.model), self.shard_optimizer, check_every)
+            self._runs[-1].start_fit(replica_of(self.model), self.shard_optimizer, self._check_interval)
 
     def configure_ddp(self) -> None:
         self.model = wrapper = DistributedDataParallel(
@@ -316,6 +314,10 @@ class DDPXStrategy(StrategyBase):
     def _was_interrupted(self) -> bool:
         trainer = trainer_of(self.lightning_module)
         return trainer is not None and trainer.interrupted
+
+    def _check_interval(self) -> int | None:
+        may_drift = self.grad_sync == "no_sync" and not self.check_replicas_every_n_steps
+        return None if may_drift else self.check_replicas_every_n_steps
 
     def _team(self, group: Any = None, for_values: bool = False) -> Team:
         """While a failed run winds up, the other ranks may be anywhere, and waiting for them would hide the cause."""

@@ -35,7 +35,7 @@ _PIECE: Call[None] = Call("the next piece of a batch", filler=Filler.COUNTS, idl
 class EvaluationFeed:
     """For one pass. A rank without a batch gets `NO_BATCH`, and runs no user code, so nothing counts twice.
 
-    If the step calls torch.distributed, an uneven one is taken in pieces. Padding it would put real and repeated rows in
+    If the step calls torch.distributed, an uneven one is taken in pieces. Padding would put real and repeated rows in
     one batch, where no log or metric could tell them apart.
     """
 
