@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import simulator
 from tests.programs import NO_SPARES
 from tests.ranks import Ranks
 from tests.rotation import mark_rotated_cases
@@ -34,13 +35,12 @@ def pytest_xdist_auto_num_workers(config):
 @pytest.hookimpl(tryfirst=True)  # before -k and -m select, so that they do not change what is rotated
 def pytest_collection_modifyitems(config, items):
     mark_rotated_cases(items)
+    for item in items:
+        if {"gpus", "simulated_gpus"} & set(item.fixturenames):
+            item.add_marker("gpu")
     if not config.getoption("full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
-    for item in items:
-        if marker := item.get_closest_marker("gpu"):
-            needed = marker.kwargs.get("count", 1)
-            item.add_marker(pytest.mark.skipif(torch.cuda.device_count() < needed, reason=f"needs {needed} GPU(s)"))
     gc.freeze()  # a collection would walk all of torch each time
 
 
@@ -50,13 +50,37 @@ def ranks():
     made = []
 
     @functools.cache
-    def of_size(size, backend="gloo"):
-        made.append(Ranks(size, backend))
+    def of_size(size, backend="gloo", simulated=False):
+        made.append(Ranks(size, backend, simulated))
         return made[-1]
 
     yield of_size
     for one in made:
         one.stop()
+
+
+@pytest.fixture
+def simulated_gpus(ranks):
+    """Like `ranks`, over NCCL, for tests that look into the simulator."""
+    if reason := simulator.why_unavailable():
+        pytest.skip(reason)
+    return lambda size: ranks(size, "nccl", simulated=True)
+
+
+@pytest.fixture
+def gpus(ranks):
+    """Like `ranks`, on real GPUs if there are enough, and otherwise on the simulator."""
+
+    def of_size(size, backend="nccl"):
+        needed = size if backend == "nccl" else 1  # gloo lets ranks share a GPU
+        if torch.cuda.device_count() >= needed:
+            return ranks(size, backend)
+        reason = simulator.why_unavailable() if backend == "nccl" else "the simulator's gloo carries no CUDA tensors"
+        if reason:
+            pytest.skip(f"needs {needed} GPU(s): {reason}")
+        return ranks(size, backend, simulated=True)
+
+    return of_size
 
 
 @pytest.fixture(params=["shm", "gloo"])

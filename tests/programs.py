@@ -17,7 +17,7 @@ from pathlib import Path
 
 import torch
 
-from tests.ranks import CONTEXT
+from tests.ranks import start_process
 
 NO_SPARES = "DDPX_TEST_NO_SPARES"  # with this variable set, whatever a program starts is a new interpreter
 _SPARES = 2
@@ -29,12 +29,11 @@ class Program:
     `host` names a network namespace to run in.
     """
 
-    def __init__(self, arguments, cwd, log, environment=None, host=None):
+    def __init__(self, arguments, cwd, log, environment=None, host=None, simulated=False):
         log.touch()
         command = list(map(str, arguments)), str(cwd), os.environ | (environment or {})
         file_limit = resource.getrlimit(resource.RLIMIT_FSIZE)
-        self._process = CONTEXT.Process(target=_be, args=(command, str(log), file_limit, host))
-        self._process.start()
+        self._process = start_process(_be, (command, str(log), file_limit, host), simulated)
         self.pid, self.kill = self._process.pid, self._process.kill
 
     def wait(self):

@@ -1,20 +1,27 @@
 """Real ranks that many tests share, since starting them costs seconds."""
 
+import contextlib
 import gc
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import socket
 import traceback
 from datetime import timedelta
+from unittest import mock
 
 import torch
 import torch.distributed as dist
+
+from tests import simulator
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     ["lightning_ddpx", "torch._dynamo", "pytest", "hypothesis", "hydra", "matplotlib.figure"]
 )
+_SIMULATING_SERVER = multiprocessing.forkserver.ForkServer()  # a second one, since the simulator must precede torch
+_SIMULATING_SERVER.set_forkserver_preload(["tests.simulator.boot", "lightning_ddpx", "pytest", "hypothesis"])
 TIMEOUT_SECONDS = int(os.environ.get("DDPX_TEST_TIMEOUT", 60))
 
 
@@ -25,6 +32,17 @@ def free_port():
         return server.getsockname()[1]
 
 
+def start_process(target, args, simulated=False):
+    process = CONTEXT.Process(target=target, args=args)
+    with contextlib.ExitStack() as undo:
+        if simulated:
+            simulator.build()  # here, where an error of the compiler is seen
+            connect = _SIMULATING_SERVER.connect_to_new_process
+            undo.enter_context(mock.patch("multiprocessing.forkserver.connect_to_new_process", connect))
+        process.start()
+    return process
+
+
 def rank():
     return dist.get_rank() if dist.is_initialized() else 0
 
@@ -32,8 +50,8 @@ def rank():
 class Ranks:
     """`run(function, *args)` calls it on every rank, with float64 as the default, and returns the results."""
 
-    def __init__(self, size, backend="gloo"):
-        self.size, self.backend = size, backend
+    def __init__(self, size, backend="gloo", simulated=False):
+        self.size, self.backend, self.simulated = size, backend, simulated
         self.workers = []
 
     def run(self, function, *args, **kwargs):
@@ -61,8 +79,7 @@ class Ranks:
             port = free_port()
             for rank in range(self.size):
                 ours, theirs = CONTEXT.Pipe()
-                process = CONTEXT.Process(target=_serve, args=(rank, self.size, port, self.backend, theirs))
-                process.start()
+                process = start_process(_serve, (rank, self.size, port, self.backend, theirs), self.simulated)
                 theirs.close()
                 self.workers.append((process, ours))
         try:

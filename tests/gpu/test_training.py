@@ -12,8 +12,7 @@ from tests.oracles import assert_same, gradients, randn, share
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, deal, own, steps_of, train_alone, trainer
 
-# gloo lets two ranks share one GPU, which NCCL does not.
-GROUPS = [pytest.param("gloo", marks=pytest.mark.gpu), pytest.param("nccl", marks=pytest.mark.gpu(count=2))]
+GROUPS = ["gloo", "nccl"]
 pytestmark = pytest.mark.usefixtures("float64")
 
 
@@ -43,9 +42,9 @@ def step(kind, counts, mode):
 @pytest.mark.parametrize("counts", [(3, 6), (0, 7)])
 @pytest.mark.parametrize("kind", [ClipLoss, NTXentLoss, SigLipLoss])
 @pytest.mark.parametrize("group", GROUPS)
-def test_gradients_are_those_of_one_process_and_the_host_never_waits(ranks, group, kind, counts, mode):
+def test_gradients_are_those_of_one_process_and_the_host_never_waits(gpus, group, kind, counts, mode):
     (model := Model(kind))(*batch_of(kind, sum(counts), True), dense=True).backward()
-    assert_same(ranks(2, group).run(step, kind, counts, mode), [gradients(model)] * 2)
+    assert_same(gpus(2, group).run(step, kind, counts, mode), [gradients(model)] * 2)
 
 
 def look_up(device):
@@ -57,8 +56,8 @@ def look_up(device):
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("group", GROUPS)
-def test_a_table_stays_where_it_was_put(ranks, group, device):
-    for number, (result, stored, rows) in enumerate(ranks(2, group).run(look_up, device)):
+def test_a_table_stays_where_it_was_put(gpus, group, device):
+    for number, (result, stored, rows) in enumerate(gpus(2, group).run(look_up, device)):
         assert (result, stored) == ("cuda", device) and torch.equal(rows, randn(9, 4)[[8, number]])
 
 
@@ -74,11 +73,10 @@ def fit(strategy):
     return model.state_dict(), job.callback_metrics["rows_epoch"].item(), job.strategy.resolved_backend == "nccl"
 
 
-@pytest.mark.gpu(count=2)
 @pytest.mark.parametrize("strategy", [{}, {"shard_optimizer": True}])
-def test_the_trainer_on_uneven_data(ranks, strategy):
+def test_the_trainer_on_uneven_data(gpus, strategy):
     want = train_alone(Regression(0), steps_of(deal((2, 5))))
-    for weights, rows, is_nccl in ranks(2, "nccl").run(fit, strategy):
+    for weights, rows, is_nccl in gpus(2).run(fit, strategy):
         assert_same(weights, want)
         assert rows == 14 and is_nccl
 
@@ -103,7 +101,6 @@ def fit_counting():
     return on_cpu(model.state_dict())
 
 
-@pytest.mark.gpu
-def test_a_count_on_the_gpu_costs_no_wait(ranks):
+def test_a_count_on_the_gpu_costs_no_wait(gpus):
     want = train_alone(Regression(0), [{}], lambda model, *_: model.head(model.body(torch.ones(4))).sum())
-    assert_same(ranks(1).run(fit_counting), [want])
+    assert_same(gpus(1).run(fit_counting), [want])
