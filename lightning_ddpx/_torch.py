@@ -1,11 +1,14 @@
 """Every use of a private name of torch. tests/test_private_names.py pins each."""
 
+import weakref
 from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.amp import grad_scaler
 from torch.distributed import distributed_c10d
 from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
@@ -27,6 +30,7 @@ zero_each = torch._foreach_zero_
 multiply_each = torch._foreach_mul_
 count_holders = Tensor._use_count  # type: ignore[attr-defined]
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
+has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 def count_aliases(tensor: Tensor) -> int:
@@ -50,6 +54,7 @@ def as_subclass(kind: type[T], tensor: Tensor, requires_grad: bool) -> T:
 
 current_backward = torch._C._current_graph_task_id  # a number for each pass, and -1 outside of one
 current_node = torch._C._current_autograd_node
+will_run = torch._C._will_engine_execute_node  # in the pass that is running
 is_profiling = torch.autograd._profiler_enabled
 
 
@@ -60,6 +65,10 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def in_backward() -> bool:
     return current_backward() != -1
+
+
+def creation_number(node: Any) -> int:
+    return node._sequence_nr()
 
 
 def node_class(function: type[torch.autograd.Function]) -> type:
@@ -92,6 +101,30 @@ def is_in_torchs_ddp(parameter: Tensor) -> bool:
     """Whether the forward of a wrapper of torch's is running, which takes this parameter for a replicated one."""
     wrapper = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     return wrapper is not None and any(one is parameter for one in wrapper._module_parameters)
+
+
+@torch.compiler.disable(recursive=False)
+def call_with_split_graphs(module: nn.Module, bucket_bytes: int, args: Any, kwargs: Any) -> Any:
+    """What is compiled in here is cut into a graph for each bucket, as the compiler does under torch's wrapper."""
+    torchs: Any = nn.parallel.DistributedDataParallel
+    before = torchs._active_ddp_module
+    torchs._active_ddp_module = SimpleNamespace(bucket_bytes_cap=bucket_bytes, _module_parameters=())
+    try:
+        return module(*args, **kwargs)
+    finally:
+        torchs._active_ddp_module = before
+
+
+def make_scalers_wait_for_host_copies() -> None:
+    replicator: Any = grad_scaler._MultiDeviceReplicator
+    original = replicator.get
+
+    def get(self: Any, device: torch.device) -> Tensor:
+        if device.type == "cpu" and device not in self._per_device_tensors:
+            self._per_device_tensors[device] = self.master.to(device, copy=True)
+        return original(self, device)
+
+    replicator.get = get
 
 
 def has_step_post_hooks(optimizer: Optimizer) -> bool:
@@ -134,6 +167,22 @@ C10D_OPERATORS = {
     "recv_": ("recv", None),
     "recv_any_source_": ("recv", None),
 }
+
+
+ALL_GATHER_FLAT, REDUCE_SCATTER_FLAT = "_allgather_base", "_reduce_scatter_base"  # methods of a backend
+
+
+def cuda_backend_of(group: dist.ProcessGroup) -> Any:
+    """Calls on it do not pass the dispatcher, and it does not keep the group alive."""
+    try:
+        return group._get_backend(torch.device("cuda"))
+    except RuntimeError:  # a group that is written in Python is its own backend
+        return weakref.proxy(group)
+
+
+def nccl_groups() -> list[dist.ProcessGroup]:
+    """All that this process is a member of."""
+    return [group for group in list(distributed_c10d._world.pg_map) if "nccl" in dist.get_backend_config(group)]
 
 
 def timeout_of(group: dist.ProcessGroup) -> float | None:

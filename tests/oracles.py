@@ -17,7 +17,10 @@ def assert_same(got, want, tolerance=1e-10):
 
 
 def gradients(module):
-    return {name: None if one.grad is None else one.grad.to_dense().clone() for name, one in module.named_parameters()}
+    return {
+        name: None if one.grad is None else one.grad.to_dense().to("cpu", copy=True)
+        for name, one in module.named_parameters()
+    }
 
 
 def same_group(count, groups):

@@ -109,6 +109,7 @@ def _serve(rank, size, port, backend, pipe):
         except EOFError:
             os._exit(0)
         torch.set_default_dtype(torch.float64)
+        torch.autograd.set_multithreading_enabled(True)
         try:
             outcome = pickle.dumps((False, function(*args, **kwargs), ""))
         except BaseException as error:

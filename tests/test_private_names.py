@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from lightning.fabric.utilities import data as fabric_data
+from lightning.fabric.utilities import optimizer as fabric_optimizer
 from lightning.pytorch import loops
 from lightning.pytorch.overrides import distributed as overrides
 from lightning.pytorch.strategies import DDPStrategy, launchers
@@ -44,6 +45,8 @@ PINS = {
     "trainer._signal_connector._sigterm_notifier_fn": "signum _",
     "trainer._signal_connector.received_sigterm": None,
     "trainer._logger_connector.on_batch_start": "batch dataloader_idx",
+    "trainer._logger_connector._progress_bar_metrics": None,
+    "trainer.fit_loop.total_batch_idx": None,
     "trainer._logger_connector.on_batch_end": "",
     "trainer._logger_connector.epoch_end_reached": "",
     "trainer._logger_connector.on_epoch_end": "",
@@ -91,6 +94,7 @@ PINS = {
     "combined._mode": None,
     "combined._spec.flatten_up_to": None,
     "fabric_data._reinstantiate_wrapped_cls": "orig_object args explicit_cls kwargs",
+    "fabric_optimizer._optimizer_to_device": "optimizer device",
     "data._get_dataloader_init_args_and_kwargs": "dataloader sampler mode",
     "strategy._configure_launcher": "",
     "strategy._launcher": None,
@@ -128,7 +132,9 @@ PINS = {
     # torch
     "torch._C._current_autograd_node": None,
     "torch._C._current_graph_task_id": None,
+    "torch._C._dispatch_has_kernel_for_dispatch_key": None,
     "torch._C._storage_Use_Count": None,
+    "torch._C._will_engine_execute_node": None,
     "torch._C.DisableTorchFunctionSubclass": None,
     "torch._foreach_copy_": None,
     "torch._foreach_mul_": None,
@@ -141,6 +147,9 @@ PINS = {
     "torch.Tensor._version": None,
     "torch.UntypedStorage._cdata": None,
     "torch.amp.GradScaler._unscale_grads_": "self optimizer inv_scale found_inf allow_fp16",
+    "torch.amp.grad_scaler._MultiDeviceReplicator.get": "self device",
+    "replicator._per_device_tensors": None,
+    "node._sequence_nr": None,
     "torch.autograd.Function._backward_cls": None,
     "torch.autograd.Variable._execution_engine.queue_callback": None,
     "torch.autograd._profiler_enabled": None,
@@ -148,12 +157,16 @@ PINS = {
     "torch.distributed.ProcessGroup._get_backend": None,
     "torch.distributed.ProcessGroup._get_sequence_number_for_group": None,
     "torch.distributed.ProcessGroupGloo._Options._timeout": None,
+    "torch.distributed.ProcessGroupGloo._allgather_base": None,
+    "torch.distributed.ProcessGroupGloo._reduce_scatter_base": None,
+    "torch.distributed.distributed_c10d._world.pg_map": None,
     "torch.distributed.distributed_c10d._get_process_group_store": "pg",
     "torch.distributed.distributed_c10d._resolve_process_group": None,
     "torch.nn.modules.batchnorm._BatchNorm._check_input_dim": "self input",
     "torch.nn.modules.batchnorm._NormBase": None,
     "torch.nn.modules.dropout._DropoutNd": None,
     "torch.nn.parallel.DistributedDataParallel._get_active_ddp_module": "",
+    "torch.nn.parallel.DistributedDataParallel._active_ddp_module": None,
     "torch.utils._pytree.tree_leaves": None,
     "torch.utils._pytree.tree_map_only": None,
     "module._apply": "fn recurse",
@@ -183,6 +196,9 @@ def owners():
         lightning_module=L.LightningModule(),
         metric=torchmetrics.SumMetric(),
         module=module,
+        node=module(torch.ones(1)).grad_fn,
+        replicator=torch.amp.grad_scaler._MultiDeviceReplicator(torch.ones(1)),
+        fabric_optimizer=fabric_optimizer,
         optimizer=torch.optim.SGD(module.parameters()),
         loader=torch.utils.data.DataLoader([]),
         call=call,

@@ -51,14 +51,23 @@ class Call(Generic[Facts]):
     Args:
         name: Tells it from all others, and is shown in errors.
         facts: A NamedTuple class, if the facts are one. They then travel as a plain tuple, which is shorter.
+        repeats: Whether it may go without a round once it is routine. Its stand-in must then work from the facts alone.
     """
 
-    def __init__(self, name: str, *, filler: Filler, idle: Idle | StandIn, facts: type[Facts] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        filler: Filler,
+        idle: Idle | StandIn,
+        facts: type[Facts] | None = None,
+        repeats: bool = False,
+    ) -> None:
         if not isinstance(filler, Filler) or not isinstance(idle, Idle | StandIn):
             raise TypeError(f"The call {name!r} must say what becomes of a filler, and what an idle rank does.")
         if name in _BY_NAME:
             raise ValueError(f"There is already a call named {name!r}.")
-        self.name, self.filler, self.idle = name, filler, idle
+        self.name, self.filler, self.idle, self.repeats = name, filler, idle, repeats
         self._facts = facts
         _BY_NAME[name] = self
 
@@ -102,6 +111,8 @@ class Message(NamedTuple):
     buckets_sent: int | None = None  # None if no gradient sync lies ahead
     members: tuple[int, ...] = ()  # of a request that must wait until these ranks have made it too, or are idle
     facts: Any = None
+    taken: tuple[int, int] = (0, 0)  # the calls that the rank has made without a round, as `Routine` counts them
+    keeps_routine: bool = True  # whether it will make the calls that follow as the others do
 
     def is_same_call(self, other: "Message") -> bool:
         return self.name == other.name and self.detail == other.detail

@@ -40,12 +40,14 @@ class Connection:
         self.monitor: monitor.Monitor = monitor.Monitor(store, team)
         atexit.register(self.close)
 
-        # Two groups, since buckets are in flight while control messages pass.
+        # Three groups, since buckets are in flight while control messages and other tensors pass.
         control = self._private_gloo(store, "control")
         self._closers.append(control.close)
         self._gloo_link = GlooLink(control)
         self._best_link: Link = self._gloo_link
-        self._add(self._private_gloo(store, "data"))
+        data = self._private_gloo(store, "data")
+        self._add(data)
+        data.send_buckets_over(self._private_gloo(store, "buckets"))
         if "nccl" in dist.get_backend_config(group):
             self._add(NcclTransport(group))
         if "gloo" not in backends:

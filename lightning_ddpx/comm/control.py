@@ -1,7 +1,8 @@
 """The control plane, on which the ranks agree what to do next.
 
 Every collective starts with a round, in which each rank sends all others a small CPU message that says which call it is
-in. Calls that differ become an error that names them, where the data plane would hang or mix up tensors.
+in. Calls that differ become an error that names them, where the data plane would hang or mix up tensors. Only
+calls that have become routine go without a round.
 """
 
 import pickle
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 import torch
 
 from lightning_ddpx._torch import group_named
+from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import (
     Answers,
     Call,
@@ -28,6 +30,7 @@ from lightning_ddpx.comm.calls import (
     resolve,
 )
 from lightning_ddpx.comm.reports import RankError, call_site, describe_mismatch
+from lightning_ddpx.comm.routine import Entry, Routine
 
 if TYPE_CHECKING:
     from lightning_ddpx.comm.team import Team
@@ -56,18 +59,40 @@ class _Round(NamedTuple):
 class Control:
     def __init__(self, team: "Team") -> None:
         self.call = "the first collective call"  # the name of the last one entered
-        self.rounds = 0  # the same on every rank, so it numbers the calls
+        self.rounds = 0
+        self.position = 0  # rounds and calls without one. It is the same on every rank, so it numbers the calls
         self.joint_calls = 0  # those that this rank has made, without requests
         self.is_waiting = False  # in a round
         self._team = team
         self._open: _Round | None = None
+        self._routine = Routine()
+
+    @property
+    def expects_calls(self) -> bool:
+        """Whether the others count on this rank's next calls, so that it must not make a request on its own."""
+        return self._routine.next_entry is not None
+
+    def expected_facts(self, call: Call[Facts]) -> Facts | None:
+        self._finish_open()
+        entry = self._routine.next_entry
+        return call.unpack(entry.facts) if entry is not None and entry.name == call.name else None
+
+    def exchange(self, call: Call[Facts], facts: Facts | None, detail: Hashable) -> Answers[Facts]:
+        if call.repeats:
+            self._finish_open()
+            if self._routine.take(Entry(call.name, call.pack(facts)), detail):
+                self.call = call.name
+                self.position += 1
+                self.joint_calls += 1
+                return self._same_for_all(facts, detail)
+        return self.finish(self.start(call, facts, detail))
 
     def start(
         self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None, members: tuple[int, ...] = ()
     ) -> Started[Facts]:
         """Send this rank's message, and do not wait. Until `finish`, only gradient buckets may use the data plane."""
-        if self._open is not None:  # rounds end in the order in which they began
-            self.finish(self._open.started)
+        self._finish_open()
+        self._leave_routine()
         self.joint_calls += not isinstance(call.idle, Request)
         started = Started(call, facts, detail, members)
         self._begin_round(started)
@@ -86,6 +111,18 @@ class Control:
         self._send(Started(_FOLLOW, None, None))
         self._end_round()
 
+    def _finish_open(self) -> None:
+        """Rounds end in the order in which they began."""
+        if self._open is not None:
+            self.finish(self._open.started)
+
+    def _leave_routine(self) -> None:
+        for name, facts in self._routine.leave():
+            call = call_named(name)
+            self.call = name
+            self.position += 1
+            self._stand_in(call, self._same_for_all(call.unpack(facts), None))
+
     def _begin_round(self, started: Started[Any]) -> None:
         team, world = self._team, self._team.world
         if world is not team and world.step.idle:  # idle ranks wait in a call of all ranks, and are fetched from there
@@ -97,12 +134,25 @@ class Control:
         team, call = self._team, started.call
         self.call, self.is_waiting = call.name, True
         self.rounds += 1
+        self.position += 1
         step, reducer = team.step, team.overlapping
         # A subgroup of only fillers keeps their rows, on which the user's code depends. No result of it counts.
         counts = not step.is_filler or call.filler is Filler.COUNTS or step.has_only_fillers
         buckets_sent = None if reducer is None else reducer.buckets_sent
         facts = call.pack(started.facts)
-        message = Message(call.name, started.detail, step.is_idle, counts, buckets_sent, started.members, facts)
+        # Idle members of a subgroup wait in a call of all ranks, and would miss its calls that have no round.
+        keeps_routine = team.world is team and not (step.is_idle or team.may_request)
+        message = Message(
+            call.name,
+            started.detail,
+            step.is_idle,
+            counts,
+            buckets_sent,
+            started.members,
+            facts,
+            self._routine.taken,
+            keeps_routine,
+        )
 
         sent = pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
         link = team.link()
@@ -122,31 +172,50 @@ class Control:
         self.is_waiting = False
 
         if mine.counts and received.count(sent) == team.size:  # the usual round, in which all say the same
-            facts = dict.fromkeys(range(team.size), started.facts)
-            return Answers(facts, facts, started.detail)
+            self._routine.follow(mine, [mine], started.call.repeats)
+            return self._same_for_all(started.facts, started.detail)
         return self._settle(mine, [Message(*pickle.loads(data)) for data in received])
 
     def _settle(self, mine: Message, messages: list[Message]) -> Answers[Any] | None:
-        # NCCL needs the same order of calls on every rank, so a rank that is behind sends its buckets first.
+        # A rank that is behind sends its buckets first. Where they share a queue with other calls, none is behind.
         if (reducer := self._team.overlapping) is not None:
             reducer.send_buckets_up_to(max(message.buckets_sent or 0 for message in messages))
 
         chosen = resolve(messages)
         if chosen is None:
             raise self._mismatch(messages)
-        answers = answers_to(chosen, messages)
+        _check_routines(messages)
+        call, answers = call_named(chosen.name), answers_to(chosen, messages)
+        self._routine.follow(chosen, messages, call.repeats)
         if chosen.is_same_call(mine):
             return answers
-        stand_in = call_named(chosen.name).idle
-        assert isinstance(stand_in, StandIn)
-        with torch.no_grad():
-            stand_in.act(self._team, answers)
+        self._stand_in(call, answers)
         return None
+
+    def _same_for_all(self, facts: Any, detail: Hashable) -> Answers[Any]:
+        everyones = dict.fromkeys(range(self._team.size), facts)
+        return Answers(everyones, everyones, detail)
+
+    @torch.no_grad()
+    def _stand_in(self, call: Call[Any], answers: Answers[Any]) -> None:
+        assert isinstance(call.idle, StandIn)
+        call.idle.act(self._team, answers)
 
     def _mismatch(self, messages: list[Message]) -> RankError:
         calls = [one.name if one.detail is None else f"{one.name} ({one.detail})" for one in messages]
         receive = self._team.link().start(pickle.dumps(call_site()))
         return RankError(describe_mismatch(calls, [pickle.loads(place) for place in receive()]))
+
+
+def _check_routines(messages: list[Message]) -> None:
+    """Only an idle rank may have stood in for calls that others made."""
+    taken = {rank: message.taken for rank, message in enumerate(messages) if not message.is_idle}
+    if difference := first_difference(taken):
+        raise RankError(
+            f"Before {messages[difference.rank].name}, rank {difference.first_rank} and rank {difference.rank} ran "
+            f"different synchronised batch norm layers, or the backward of different calls of them. Of the usual "
+            f"calls, they made {difference.first[0]} and {difference.other[0]}. Every rank must run the same layers."
+        )
 
 
 def _join_subgroup(world: "Team", names: Answers[str]) -> None:

@@ -1,4 +1,4 @@
-"""Sees the calls that user code makes to torch.distributed, in any thread and in compiled code too.
+"""Sees the calls that user code makes to torch.distributed, in backward and in compiled code too.
 
 Each is an operator of torch's dispatcher. A kernel in front of those operators costs other operators nothing, and does
 not stand in the compiler's way, as a dispatch mode would.

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lightning_ddpx.comm.calls import Filler
 from lightning_ddpx.comm.collectives import Agreement, TensorCall, combine, gather_rows, scatter_sum
+from lightning_ddpx.comm.graph import keep_backward_on_one_thread
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.team import Team
 
@@ -74,7 +75,7 @@ def average_gradient(team: Team, tensor: Tensor, holders: int) -> Tensor:
     """`tensor` itself, which `holders` ranks hold alike. Backward gives each the mean gradient, like the wrapper."""
     if team.size == 1:
         return tensor
-    return _marked(team, _Replicated.apply(team, max(holders, 1), tensor))
+    return marked(team, _Replicated.apply(team, max(holders, 1), tensor))
 
 
 def as_rows(tensor: Tensor) -> Tensor:
@@ -89,30 +90,40 @@ class GatherLayer(torch.autograd.Function):
         return all_gather_with_grad(tensor, group)
 
 
-def _apply(function: type[torch.autograd.Function], agreed: Agreement, tensor: Tensor) -> Tensor:
-    """Run an announced collective so that, if its backward is needed on any rank, it is there on all."""
-    anchor = None
-    if agreed.needs_grad:  # a rank without rows often passes a fresh empty tensor, which needs no gradient
-        anchor = torch.empty(0, device="cpu", requires_grad=True)
-    return _marked(agreed.team, function.apply(agreed, anchor, tensor))
+def anchor_if(needs_grad: bool) -> Tensor | None:
+    """A further input, so that a collective's backward is there on all ranks if any needs it.
+
+    A rank without rows often passes a fresh empty tensor, which needs no gradient.
+    """
+    return torch.empty(0, device="cpu", requires_grad=True) if needs_grad else None
 
 
-def _marked(team: Team, result: Tensor) -> Tensor:
+def marked(team: Team, result: Tensor) -> Tensor:
     """The mark is the same on every rank, so the ranks can tell whether they are in the backward of one collective."""
+    if result.is_cpu:
+        keep_backward_on_one_thread()
     node: Any = result.grad_fn
     if node is not None:
-        node.collective_mark = team.name, team.control.rounds
+        node.collective_mark = team.name, team.control.position
         if (tape := team.step.tape) is not None:
             tape.record(node.collective_mark, result)
     return result
 
 
-def _announce_backward(ctx: Any, call: TensorCall, gradient: Tensor, extra: Any) -> Agreement:
-    """Enter the backward of the collective that `ctx` belongs to."""
+def enter_backward(ctx: Any) -> str:
+    """For the marked collective that `ctx` belongs to. Returns the detail of its backward's call."""
     team, (_, number) = ctx.team, ctx.collective_mark
     if team.overlapping is not None:
         team.overlapping.join_backward()
-    return call.announce(team, gradient, extra, f"call {number}")
+    return f"call {number}"
+
+
+def _apply(function: type[torch.autograd.Function], agreed: Agreement, tensor: Tensor) -> Tensor:
+    return marked(agreed.team, function.apply(agreed, anchor_if(agreed.needs_grad), tensor))
+
+
+def _announce_backward(ctx: Any, call: TensorCall, gradient: Tensor, extra: Any) -> Agreement:
+    return call.announce(ctx.team, gradient, extra, enter_backward(ctx))
 
 
 class _Gather(torch.autograd.Function):

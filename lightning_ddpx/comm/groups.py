@@ -3,10 +3,13 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from lightning_ddpx._torch import store_of
+from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.team import Solo, Team
 
 BACKENDS = ("auto", "shm", "gloo", "nccl")
@@ -14,6 +17,7 @@ BACKENDS = ("auto", "shm", "gloo", "nccl")
 ALONE = Solo()  # shared, so no run may be opened on it
 _WORLDS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Team]" = weakref.WeakKeyDictionary()
 _DEFAULTS: list[Team] = []  # not a context variable, since autograd's threads must see it
+_ABORTED: Call[bool] = Call("starting after a fault", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 def find_team(group: dist.ProcessGroup | None = None) -> Team:
@@ -80,6 +84,19 @@ def close_destroyed_teams() -> None:
     for group in list(_WORLDS):
         if group is not dist.group.WORLD:
             _WORLDS.pop(group).close()
+
+
+def renew_aborted_group() -> None:
+    """Before a run, all ranks together. If a fault has made any abort NCCL, they replace the default group."""
+    team = world_team()
+    if not team.faults or team.run is not None or "nccl" not in dist.get_backend_config():
+        return
+    if any(team.exchange(_ABORTED, team.has_aborted).values()):
+        # Under a new prefix, or a rank could read the old group's address.
+        store, backend = dist.PrefixStore("renewed", store_of(dist.group.WORLD)), dist.get_backend()  # type: ignore[arg-type]
+        dist.destroy_process_group()
+        timeout = timedelta(seconds=team.timeout)
+        dist.init_process_group(backend, store=store, rank=team.rank, world_size=team.size, timeout=timeout)
 
 
 def check_backend(backend: str, device: torch.device | None = None) -> None:

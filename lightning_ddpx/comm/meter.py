@@ -62,7 +62,7 @@ class _Syncing:
 
 class MeteredTransport:
     def __init__(self, inner: Transport, meter: Meter, rank: int, size: int) -> None:
-        self.name, self.shares_memory = inner.name, inner.shares_memory
+        self.name, self.shares_memory, self.shares_queue = inner.name, inner.shares_memory, inner.shares_queue
         self._inner, self._syncing, self._rank, self._size = inner, meter.syncing, rank, size
         self._foreign = (size - 1) / size
 

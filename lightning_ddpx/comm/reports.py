@@ -28,7 +28,7 @@ class SubgroupProgress:
 class Progress:
     """How many calls of each sort a rank has entered."""
 
-    rounds: int  # of this team's control plane
+    rounds: int  # of this team's control plane, with the calls that needed none
     torch_calls: int  # of torch.distributed, on this team's group
     subgroups: dict[str, SubgroupProgress]
 
@@ -42,6 +42,7 @@ class Status:
     is_retired: bool  # it has wound up after a fault
     torch_call: str | None  # the torch.distributed collective that it is inside
     stack: str
+    launched: dict[str, int] | None = None  # the collectives on each NCCL group, once it has stopped after a fault
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -71,6 +71,8 @@ class Team:
         self._overlapping: Reducer | None = None
         # Only the world has any of these.
         self._faults = 0
+        self._has_aborted = False
+        self._requesters: weakref.WeakSet[object] = weakref.WeakSet()
         self._subgroups: dict[str, Team] = {}
         self._runs: list[Run] = []
         self._steps: list[Callable[[], StepState]] = []
@@ -89,7 +91,7 @@ class Team:
 
     def exchange(self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None) -> Answers[Facts]:
         """Enter `call` with the other ranks, and return what each has said."""
-        return self._control.finish(self._control.start(call, facts, detail))
+        return self._control.exchange(call, facts, detail)
 
     def transport(self, device: torch.device, backend: str = "auto") -> Transport:
         """For tensors on `device`. "auto" is the backend in use, and any other must have been prepared."""
@@ -97,6 +99,14 @@ class Team:
 
     def link(self) -> Link:
         return self._connected().link(self.backend)
+
+    @property
+    def may_request(self) -> bool:
+        """Whether this rank may make a request in the middle of any forward or backward."""
+        return bool(self._requesters)
+
+    def add_requester(self, requester: object) -> None:
+        self._requesters.add(requester)
 
     # What the innermost run says
 
@@ -206,6 +216,14 @@ class Team:
         return self.world._faults
 
     @property
+    def has_aborted(self) -> bool:
+        """Whether this rank has aborted NCCL after a fault."""
+        return self._has_aborted
+
+    def note_abort(self) -> None:
+        self._has_aborted = True
+
+    @property
     def monitor(self) -> Monitor | None:
         """None until the ranks have connected."""
         return None if self._connection is None else self._connection.monitor
@@ -220,9 +238,9 @@ class Team:
         subgroups = {}
         for team in list(self._subgroups.values()):
             waits_in = team.control.call if team.control.is_waiting else None
-            subgroups[team.name] = SubgroupProgress(team.members, team.control.rounds, waits_in)
+            subgroups[team.name] = SubgroupProgress(team.members, team.control.position, waits_in)
         torch_calls = 0 if group is None else _torch.count_collectives(group)
-        return Progress(self._control.rounds, torch_calls, subgroups)
+        return Progress(self._control.position, torch_calls, subgroups)
 
     def retire(self) -> None:
         """After a fault the ranks are out of step, so their next call connects afresh. Involves no other rank."""

@@ -1,7 +1,7 @@
 """What an encoder is given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
@@ -23,6 +23,10 @@ class EventBatch:
     time_delta_days: Tensor  # since the view's previous timed event; 0 for the first, and if static
     days_to_end: Tensor  # until the end of the view's window; 0 if static
     static_mask: Tensor  # True for events without a time
+
+    def pin_memory(self) -> "EventBatch":
+        """A `DataLoader` calls this, since it does not look into dataclasses."""
+        return replace(self, **{field.name: getattr(self, field.name).pin_memory() for field in fields(self)})
 
 
 def collate(views: Sequence[View]) -> EventBatch:

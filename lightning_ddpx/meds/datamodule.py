@@ -160,6 +160,7 @@ class MEDSDataModule(LightningDataModule):
             sampler=sampler,
             num_workers=self.num_workers,
             persistent_workers=self.num_workers > 0,
+            pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
             # Without its own generator a loader draws from the global one, and would shift the dropout masks.
             generator=torch.Generator(),
         )

@@ -23,7 +23,8 @@ def encode_windows(
     trainer: Trainer, encoders: Mapping[str, nn.Module], windows: LabelWindows, batch_size: int, num_workers: int
 ) -> dict[str, np.ndarray]:
     """For each encoder, [len(windows), width]."""
-    loader = DataLoader(_Batches(windows, batch_size), batch_size=None, num_workers=num_workers)
+    on_gpu = trainer.strategy.root_device.type == "cuda"
+    loader = DataLoader(_Batches(windows, batch_size), batch_size=None, num_workers=num_workers, pin_memory=on_gpu)
     outputs = predict_in_order(trainer, _Encoders(encoders), loader)
     rows, order = outputs.pop("row").sort()
     if not torch.equal(rows, torch.arange(len(windows))):

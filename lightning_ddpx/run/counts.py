@@ -14,6 +14,7 @@ from torch.autograd.graph import Node
 
 from lightning_ddpx._torch import multiply_each
 from lightning_ddpx.comm.agree import Problem, first_difference, raise_first
+from lightning_ddpx.comm.graph import walk_back
 from lightning_ddpx.comm.team import Team
 
 KEY = "averaged_over"
@@ -139,12 +140,7 @@ def _scale_gradients(parameters: Iterable[Tensor], factor: Number) -> None:
 
 def _nodes_behind(loss: Tensor) -> Iterator[Node]:
     """The nearest first, without those that outlive the step because they accumulate a parameter's gradient."""
-    todo, seen = [loss.grad_fn], set()
-    for node in todo:
-        if node is not None and node not in seen and not hasattr(node, "variable"):
-            seen.add(node)
-            todo += [earlier for earlier, _ in node.next_functions]
-            yield node
+    return (node for node, _ in walk_back([loss]) if not hasattr(node, "variable"))
 
 
 def _drop_nan(is_empty: Tensor, largest: float, gradients: tuple, _: tuple) -> tuple:

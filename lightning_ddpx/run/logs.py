@@ -47,7 +47,8 @@ _FLUSH: Call[Message] = Call("self.log(sync_dist=True)", filler=Filler.COUNTS, i
 class SyncedLog:
     """Every rank writes every rank's entries, so all hold the same keys and totals, even one that logged nothing.
 
-    Within a step, entries are held, and travel with the message that ends it. At other times they leave at once.
+    Within a step, entries are held, and travel with the message that ends it. At other times they leave at once, unless
+    batch norm's calls are due: then they wait for the step's end, or until Lightning reads them.
     """
 
     def __init__(self, team: Team, device: torch.device, write: Write) -> None:
@@ -69,7 +70,7 @@ class SyncedLog:
     def add(self, entry: Entry, value: Tensor | None) -> None:
         self._entries.append(entry)
         self._values.append(torch.zeros((), device=self._device) if value is None else value.detach())
-        if not self.is_holding:
+        if not (self.is_holding or self._team.control.expects_calls):
             self.flush()
 
     def flush(self) -> None:

@@ -65,6 +65,7 @@ class Scope(contextlib.ExitStack):
         if isinstance(outer := world_team().run, Scope):
             self.outer = outer
             self.enter_context(outer.replica.paused())  # this run's model may hold that one's
+        self.callback(torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled())
         self.enter_context(default_team(self.team))
         self.enter_context(self.team.running(self))
         self.team.prepare(backend)
@@ -88,6 +89,7 @@ class Scope(contextlib.ExitStack):
         """Tell the other ranks why this one fails."""
         if (monitor := self.team.monitor) is not None:
             monitor.announce(describe_failure(self.team.rank, error))
+            monitor.free_device()
 
     def outlive_rank_zero(self) -> None:
         if (monitor := self.team.monitor) is not None:
@@ -101,6 +103,8 @@ class Scope(contextlib.ExitStack):
             self.evenness.outlast_run()
 
     def abandon(self) -> None:
-        """After a fault. Involves no other rank."""
+        """After a fault. Needs no other rank."""
+        if (monitor := self.team.monitor) is not None:
+            monitor.free_device()
         self.close()
         self.team.retire()

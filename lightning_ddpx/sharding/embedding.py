@@ -15,9 +15,11 @@ from torch.autograd.function import once_differentiable
 from lightning_ddpx._torch import is_in_torchs_ddp, node_class
 from lightning_ddpx.comm.agree import attempt, first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.comm.graph import keep_backward_on_one_thread
 from lightning_ddpx.comm.groups import check_backend, connect, find_team
 from lightning_ddpx.sharding.cache import RowCache
 from lightning_ddpx.sharding.guards import CopyWatch, warn_if_used_directly, watch_optimizers
+from lightning_ddpx.sharding.host import guard_loss_scale, moved
 from lightning_ddpx.sharding.partition import Partition, check_layout
 from lightning_ddpx.sharding.pending import PendingRows
 from lightning_ddpx.sharding.problems import together
@@ -121,10 +123,13 @@ class DistEmbedding(nn.Module):
         shard = self._ready()
         route, problem = attempt(lambda: self._route(ids), shard.bad_input_to(READ))
         cached = shard.cache is not None and not (self.weight.requires_grad and torch.is_grad_enabled())
-        rows = _Lookup.apply(self.weight, shard, route, problem, cached)
-        if isinstance(ids, Tensor):
-            rows = rows.to(ids.device)
-        found = nn.functional.embedding(route.inverse.to(rows.device), rows.view(len(rows), math.prod(self.shape[1:])))
+        device = ids.device if isinstance(ids, Tensor) else self.device
+        if self.weight.is_cpu:
+            guard_loss_scale()
+        if device.type == "cpu" and shard.is_split:
+            keep_backward_on_one_thread()
+        rows = _Lookup.apply(self.weight, shard, route, problem, cached, device)
+        found = nn.functional.embedding(moved(route.inverse, device), rows.view(len(rows), math.prod(self.shape[1:])))
         return found if self.dim == 2 else found.squeeze(-1)
 
     def __getitem__(self, ids: Any) -> Tensor:
@@ -259,7 +264,7 @@ class DistEmbedding(nn.Module):
     def _route(self, ids: Any) -> Route:
         if self._shard.rank and self._not_rank_zero.item() < 0.5:
             raise RuntimeError(f"Rank 0's rows were copied over those of rank {self._shard.rank}. {_ADVICE}")
-        return Route(self._shard.partition, as_ids(ids, self.device))
+        return Route(self._shard.partition, as_ids(ids, self.device), self.padding_idx)
 
     def _check_rows(self, rows: Any, shape: Sequence[int]) -> None:
         if not isinstance(rows, Tensor):
@@ -308,15 +313,19 @@ class DistEmbedding(nn.Module):
 
 
 class _Lookup(torch.autograd.Function):
+    """The rows come on `device`, so that backward runs in that device's thread, in turn with its other collectives."""
+
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, shard: Shard, route: Route, problem: Any, cached: bool) -> Tensor:
+    def forward(
+        ctx: Any, weight: Tensor, shard: Shard, route: Route, problem: Any, cached: bool, device: torch.device
+    ) -> Tensor:
         ctx.shard, ctx.route = shard, route
-        return shard.read(route, problem, cached)
+        return moved(shard.read(route, problem, cached), device)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None, None]:
-        return ctx.shard.gradient(ctx.route, gradient), None, None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.shard.gradient(ctx.route, moved(gradient, ctx.shard.weight.device)), None, None, None, None, None
 
 
 def check_only_looked_up(loss: Tensor, tables: Container[int]) -> None:

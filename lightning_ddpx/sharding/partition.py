@@ -1,5 +1,6 @@
 """Which rank holds which rows of a table. No communication happens here."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -38,14 +39,26 @@ class Partition:
             return local + self.offset(rank)
         return (local // self.block * len(self.counts) + rank) * self.block + local % self.block
 
-    def locate(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Each id's owner, and its place among that owner's rows."""
-        if self.block:
-            blocks, size = ids // self.block, len(self.counts)
-            return blocks % size, blocks // size * self.block + ids % self.block
-        bounds = torch.tensor([0, *accumulate(self.counts)], device=ids.device)
-        owners = torch.searchsorted(bounds[1:], ids, right=True)
-        return owners, ids - bounds[owners]
+    @property
+    def starts(self) -> tuple[int, ...]:
+        """The position of each rank's first row, and last the number of rows."""
+        return tuple(accumulate(self.counts, initial=0))
+
+    def positions_of(self, ids: Tensor) -> Tensor:
+        """Where each row would lie if the ranks' rows were joined in rank order."""
+        if not self.block:
+            return ids
+        blocks, size = ids // self.block, len(self.counts)
+        return constant(self.starts, ids.device)[blocks % size] + blocks // size * self.block + ids % self.block
+
+    def position_of(self, row: int) -> int:
+        return int(self.positions_of(torch.tensor([row], device="cpu"))) if self.block else row
+
+
+@functools.lru_cache(maxsize=256)
+def constant(numbers: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept, since the host would wait for each copy to a GPU."""
+    return torch.tensor(numbers, device=device)
 
 
 def check_layout(rows: int, book: Sequence[int] | None, block: int) -> None:

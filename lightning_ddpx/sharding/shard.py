@@ -58,14 +58,14 @@ class Shard:
 
     def split(self, partition: Partition, rank: int, number: int, name: str | None) -> None:
         self.partition, self.rank, self.key, _USES[""] = partition, rank, f"{name or 'table'} {number}", number
-        _SHARDS[self.key] = self
+        self._register()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if self.key:  # a copy is another table
             _USES[self.key] += 1
             self.key += f", copy {_USES[self.key]}"
-            _SHARDS[self.key] = self
+            self._register()
 
     def team(self) -> Team:
         if not self.is_split:
@@ -82,16 +82,16 @@ class Shard:
         return bad_input(self.team(), f"In {call.name} ({self.key})")
 
     def read(self, route: Route | None, problem: Problem | None, cached: bool) -> Tensor:
-        """The rows of `route.ids`."""
+        """The rows of the route's distinct ids."""
         team = self.team()
         if self.may_repeat:
             self._compare(team, self._ask(team, _COMPARE, _Ask([], problem)))
-        asks = self._ask(team, READ, _Ask(route.counts() if route else [], problem, uses_cache=cached))
+        asks = self._ask(team, READ, _Ask(route.counts if route else [], problem, uses_cache=cached))
         return self._read(team, asks, route)
 
     def write(self, route: Route | None, problem: Problem | None, rows: Tensor | None) -> None:
         team = self.team()
-        asks = self._ask(team, WRITE, _Ask(route.counts() if route else [], problem))
+        asks = self._ask(team, WRITE, _Ask(route.counts if route else [], problem))
         assert route is not None and rows is not None
         if self.rank in asks.facts:
             self._write(team, asks, route.local, rows)
@@ -103,11 +103,11 @@ class Shard:
         team = self.team()
         if team.overlapping is not None:
             team.overlapping.join_backward()
-        kept = slice(None) if self.padding_idx is None else route.ids != self.padding_idx
-        asks = self._ask(team, _GRADIENT, _Ask(route.counts(kept)))
+        asks = self._ask(team, _GRADIENT, _Ask(route.counts_without_padding()))
+        local, rows = route.without_padding(route.local), route.without_padding(gradient)
         if self.rank not in asks.facts:
-            kept = slice(0)
-        return self._gradient(team, asks, route.local[kept], gradient[kept] / team.step.divisor)
+            local, rows = local[:0], rows[:0]
+        return self._gradient(team, asks, local, rows / team.step.divisor)
 
     def whole(self) -> Tensor:
         team = self.team()
@@ -115,6 +115,10 @@ class Shard:
             return self._whole(team, self._ask(team, _ASSEMBLE, _Ask([], wants_whole=wants_whole_tables())))
         except RankError as error:
             raise RankError(f"{error}\n{_ON_EVERY_RANK}") from None
+
+    def _register(self) -> None:
+        _SHARDS[self.key] = self
+        world_team().add_requester(self)
 
     def _ask(self, team: Team, call: Call[_Ask], mine: _Ask) -> Asks:
         return _checked(team.exchange(call, mine, self.key))
@@ -132,7 +136,7 @@ class Shard:
         local = self._no_ids() if route is None else route.local
         slots, prints = torch.full_like(local, -1), local.new_zeros((len(local), 2))
         if cache is not None and route is not None:
-            slots, prints = cache.find(route.ids, table)
+            slots, prints = cache.find(route.positions, table)
         asked = self._send(team, torch.cat([local[:, None], slots[:, None], prints], 1), counts)
 
         rows, counts = table.index_select(0, asked[:, 0]), _transposed(counts)
@@ -142,7 +146,7 @@ class Shard:
         sent = self._send(team, rows[must_go], team.exchange(_CHANGED_ROWS, going).values())
         if cache is None or route is None:
             return sent
-        return cache.complete(route.ids, slots, was_sent, sent, route.owners != self.rank)
+        return cache.complete(route.positions, slots, was_sent, sent, route.owners != self.rank)
 
     def _write(self, team: Team, asks: Asks, local: Tensor, rows: Tensor) -> None:
         counts = _matrix(team, asks)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ddpx._torch import AnyBatchNorm, AnyNormWithStatistics
-from lightning_ddpx.comm.gather import gather
 from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.sync.normalization import Statistics, normalize
 
 
 class SyncBatchNorm(nn.SyncBatchNorm):
@@ -33,33 +33,24 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         if team.size == 1:
             return AnyBatchNorm.forward(self, input)
         self._check_input_dim(input)
-        wide = input.to(torch.promote_types(input.dtype, torch.float32))
-        dims, count = [0, *range(2, input.dim())], input.numel() // input.shape[1]
-        variance, mean = torch.var_mean(wide, dims, correction=0) if count else (wide.sum(dims),) * 2
-        mine = torch.stack([torch.full_like(mean, count), mean, variance])[None]
-        everyones = gather(team, mine[: min(count, 1)], detail=f"in the batch norm {self.sync_name}")
-        counts, means, variances = everyones.unbind(1)  # [ranks, channels]
-
-        # Centred moments, since E[x^2] - E[x]^2 cancels when the mean is large.
-        total = counts.sum(0).detach()
-        shares = counts.detach() / total
-        mean = (shares * means).sum(0)
-        variance = (shares * (variances + (means - mean).square())).sum(0)
-        has_real_rows = len(counts) > 0 and not team.step.has_only_fillers
-        if self.training and self.track_running_stats and has_real_rows:
-            self._track(mean, variance * total / (total - 1).clamp(min=1))
-
-        shape = [-1] + [1] * (input.dim() - 2)
-        scale = torch.rsqrt(variance + self.eps)
-        output = (wide - mean.view(shape)) * (scale if self.weight is None else scale * self.weight).view(shape)
-        return (output if self.bias is None else output + self.bias.view(shape)).to(input.dtype)
+        output, statistics = normalize(team, self.sync_name, input, self.weight, self.bias, self.eps)
+        if self.training and self.track_running_stats and not team.step.has_only_fillers:
+            self._track(statistics)
+        return output
 
     @torch.no_grad()
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
+    def _track(self, statistics: Statistics) -> None:
+        """Without any rows nothing changes. Only the device knows of that."""
         assert self.num_batches_tracked is not None
-        self.num_batches_tracked.add_(1)
-        momentum = 1 / self.num_batches_tracked.to(mean.dtype) if self.momentum is None else self.momentum
-        for running, batch in ((self.running_mean, mean), (self.running_var, variance)):
+        mean, variance, total = statistics
+        has_rows = total > 0
+        self.num_batches_tracked.add_(has_rows)
+        if self.momentum is None:
+            momentum = has_rows.to(mean.dtype) / self.num_batches_tracked.clamp(min=1)
+        else:
+            momentum = has_rows.to(mean.dtype) * self.momentum
+        unbiased = variance * (total / (total - 1).clamp(min=1))
+        for running, batch in ((self.running_mean, mean), (self.running_var, unbiased)):
             assert running is not None
             running.copy_(running.to(batch.dtype).lerp(batch, momentum))
 

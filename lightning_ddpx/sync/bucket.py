@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Container, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ from lightning_ddpx.comm.transports.base import FlatBuffer, LentBuffer, Transpor
 # Copying a large gradient and freeing it at once costs a pass over memory, and leaves holes in glibc's heap that the
 # next gradient does not fit, so every step would fault in fresh pages. A GPU's allocator has no such trouble.
 LONE_BYTES = 4 * 2**20
+# A GPU's vectorised kernels, such as those of fused optimizers, need this. They take a slower path otherwise.
+ALIGNMENT_BYTES = 16
 
 
 def travels_alone(parameter: Tensor) -> bool:
@@ -26,7 +28,9 @@ class Bucket:
     moves to new memory, and never overwrites what they hold.
     """
 
-    def __init__(self, indices: Sequence[int], parameters: Sequence[Tensor], transport: Transport) -> None:
+    def __init__(
+        self, indices: Sequence[int], parameters: Sequence[Tensor], transport: Transport, is_aligned: bool = False
+    ) -> None:
         self.indices = list(indices)
         self.parameters = list(parameters)
         self.awaited = 0  # gradients still to arrive before it can leave
@@ -35,7 +39,9 @@ class Bucket:
         self._owners_known = 0
         self.views: list[Tensor] = []
         first = parameters[0]
-        self._allocate(transport, sum(parameter.numel() for parameter in parameters), first.dtype, first.device)
+        step = max(ALIGNMENT_BYTES // first.element_size(), 1) if is_aligned else 1
+        self._rooms = [-(-parameter.numel() // step) * step for parameter in parameters]  # the gaps stay zero
+        self._allocate(transport, sum(self._rooms), first.dtype, first.device)
 
     def start_counting(self) -> None:
         """If all its parameters are frozen, the count never reaches zero, and the bucket waits for the sync."""
@@ -70,8 +76,9 @@ class Bucket:
         """With `owners`, by the id of the parameter, the next average of a gradient need only reach its owner."""
         if owners is not None and len(owners) != self._owners_known:  # owners are only ever added
             spans, start = [], 0
-            for owner, run in groupby(self.parameters, lambda parameter: owners.get(id(parameter))):
-                stop = start + sum(parameter.numel() for parameter in run)
+            places = zip(self.parameters, self._rooms, strict=True)
+            for owner, run in groupby(places, lambda place: owners.get(id(place[0]))):
+                stop = start + sum(room for _, room in run)
                 spans.append((start, stop, owner))
                 start = stop
             self._spans, self._owners_known = tuple(spans), len(owners)
@@ -99,10 +106,10 @@ class Bucket:
         self._cut_views()
 
     def _cut_views(self) -> None:
-        self.views, offset = [], 0
-        for parameter in self.parameters:
-            self.views.append(self.buffer.tensor.as_strided(parameter.shape, _strides(parameter), offset))
-            offset += parameter.numel()
+        self.views = [
+            self.buffer.tensor.as_strided(parameter.shape, _strides(parameter), offset)
+            for parameter, offset in zip(self.parameters, accumulate(self._rooms, initial=0), strict=False)
+        ]
         self._own_references, self._own_aliases = self._references([0]), count_aliases(self.buffer.tensor)
 
     def _reclaim(self, slots: Sequence[int]) -> bool:

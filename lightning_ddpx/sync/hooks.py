@@ -1,4 +1,4 @@
-"""Tells the reducer what autograd does: which gradients arrive, and when a backward pass ends."""
+"""Tells the reducer what autograd does: when a backward pass starts and ends, and which gradients arrive."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -18,25 +18,34 @@ class BackwardHooks:
     """Always armed, so any backward is seen: a bare `loss.backward()`, several in a step, one inside a forward."""
 
     def __init__(
-        self, parameters: Iterable[Tensor], on_gradient: Callable[[int], None], on_end: Callable[[], None]
+        self,
+        parameters: Iterable[Tensor],
+        on_start: Callable[[], None],
+        on_gradient: Callable[[int], None],
+        on_end: Callable[[], None],
     ) -> None:
-        self._on_gradient, self._on_end = on_gradient, on_end
-        self._passes: set[int] = set()
+        self._on_start, self._on_gradient, self._on_end = on_start, on_gradient, on_end
+        self._passes: list[int] = []  # the outermost first
         self._weight = 1.0
         self._stop_weighing = contextlib.ExitStack()
         # Hooks on the accumulating node run after the user's own. Frozen parameters get one too, for when they thaw.
-        self._nodes = {
+        self.nodes = {
             index: _accumulator(parameter)
             for index, parameter in enumerate(parameters)
             if parameter.is_floating_point() or parameter.is_complex()
         }
-        self._handles = [node.register_hook(partial(self._accumulated, index)) for index, node in self._nodes.items()]
+        self._handles = [node.register_hook(partial(self._accumulated, index)) for index, node in self.nodes.items()]
 
     def started(self, *_: Any) -> None:
         """Called from inside a backward pass: have it end with `on_end`."""
         if (number := current_backward()) not in self._passes:
-            self._passes.add(number)
+            self._passes.append(number)
             after_backward(self._ended)
+            if len(self._passes) == 1:
+                self._on_start()
+
+    def is_in_inner_pass(self) -> bool:
+        return current_backward() != self._passes[0]
 
     def forget_failed_passes(self) -> None:
         self._passes.clear()
@@ -46,7 +55,7 @@ class BackwardHooks:
         if weight == 1:
             self._stop_weighing.close()
         elif self._weight == 1:
-            for node in self._nodes.values():
+            for node in self.nodes.values():
                 if not node.metadata.get(_IS_WEIGHED):  # two wrappers may share a parameter
                     node.metadata[_IS_WEIGHED] = True
                     self._stop_weighing.callback(node.metadata.pop, _IS_WEIGHED)
@@ -57,7 +66,7 @@ class BackwardHooks:
         self.weigh(1)
         for handle in self._handles:
             handle.remove()
-        self._nodes, self._handles = {}, []
+        self.nodes, self._handles = {}, []
 
     def _weighed(self, gradients: tuple[Tensor | None]) -> tuple[Tensor | None]:
         (gradient,) = gradients

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, is_
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.comm.graph import keep_backward_on_one_thread
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.comm.transports.base import FlatBuffer, Transport, Wait
 from lightning_ddpx.sync.bucket import Bucket, LoneBucket, travels_alone
@@ -17,6 +18,7 @@ from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.heap import keep_freed_memory
 from lightning_ddpx.sync.hooks import BackwardHooks
 from lightning_ddpx.sync.leftovers import average_leftover
+from lightning_ddpx.sync.overlap import OverlapVote
 from lightning_ddpx.sync.plan import plan_buckets
 from lightning_ddpx.sync.report import Report, Verdict
 
@@ -55,13 +57,19 @@ class Reducer:
         self._capacity, self._overlapped, self._backend = capacity, overlapped, backend
         self._hooks: BackwardHooks | None = None
         self._comm_hook: CommHook | None = None
+        self._vote: OverlapVote | None = None  # only where it takes one to send a bucket early
         self._owners: Mapping[int, int] | None = None
         self._fresh = {index for index, parameter in enumerate(parameters) if parameter.grad is not None}
         self._arrived: dict[int, None] = {}  # in order
+        self._counted: set[int] = set()  # those that their bucket no longer waits for
         self._waits: list[Wait] = []
         self._is_fitted = self._is_paused = False
         self._lock = threading.RLock()  # autograd runs a thread for each device
 
+        devices = {parameter.device for parameter in parameters}
+        self._shares_queue = any(self._transport(device).shares_queue for device in devices)
+        if len(devices) > 1:
+            keep_backward_on_one_thread()
         dense = [index for index, one in enumerate(parameters) if one.requires_grad and id(one) not in sparse]
         self._plan(dense[::-1])
         # Twice the gradients, since the heap has holes. It ends with the reducer, should that never be closed.
@@ -71,9 +79,12 @@ class Reducer:
 
     # Setting up
 
-    def hook_into_backward(self, on_gradient: Callable[[int], None], on_end: Callable[[], None]) -> None:
+    def hook_into_backward(
+        self, on_start: Callable[[], None], on_gradient: Callable[[int], None], on_end: Callable[[], None]
+    ) -> None:
         """From now on it sees every gradient, and weighs it as the step says. Until then, any gradient may be new."""
-        self._hooks = BackwardHooks(self.parameters, on_gradient, on_end)
+        self._hooks = BackwardHooks(self.parameters, on_start, on_gradient, on_end)
+        self._prepare_vote()
         self.follow_step()
 
     def follow_step(self) -> None:
@@ -85,8 +96,14 @@ class Reducer:
         self._is_paused = is_paused
         self.follow_step()
 
-    def use_comm_hook(self, hook: CommHook | None) -> None:
-        self._comm_hook = hook
+    def use_comm_hook(self, hook: CommHook) -> None:
+        """A hook calls torch.distributed, and expects a bucket without gaps, as torch's are."""
+        self._comm_hook, self._shares_queue = hook, True
+        for bucket in self.buckets:
+            bucket.release()
+        self.buckets = []
+        self._plan(list(self._homes))
+        self._prepare_vote()
 
     def address_to(self, owners: Mapping[int, int] | None) -> None:
         """With `owners`, by the id of the parameter, only its owner is left with a parameter's mean gradient."""
@@ -98,9 +115,13 @@ class Reducer:
             self._hooks.remove()
         for bucket in self.buckets:
             bucket.release()
-        self.buckets, self.buckets_sent, self._waits, self._hooks = [], 0, [], None
+        self.buckets, self.buckets_sent, self._waits, self._hooks, self._vote = [], 0, [], None, None
         self._free_heap()
         self.team.remove_reducer(self)
+
+    def _prepare_vote(self) -> None:
+        if self._overlapped and self._shares_queue and self._hooks is not None:
+            self._vote = OverlapVote(self.team, self._hooks.nodes, self._count_hidden)
 
     # During backward
 
@@ -113,6 +134,16 @@ class Reducer:
             )
         if self._hooks is not None:
             self._hooks.forget_failed_passes()
+
+    def note_forward(self, outputs: Iterable[Tensor]) -> None:
+        """Of which the next sync's backward will start."""
+        if self._vote is not None and self.team.overlapping is self:
+            self._vote.note_forward(outputs)
+
+    def start_backward(self) -> None:
+        """One that will end in `finish`."""
+        if self._vote is not None and self.team.overlapping is self:
+            self._vote.start()
 
     def join_backward(self) -> None:
         """Called from inside a backward pass, which then ends in a sync even if it reaches no parameter."""
@@ -135,16 +166,9 @@ class Reducer:
             return
         with self._lock:
             self.accumulate(index)
-            if index in self._arrived:
-                return
-            if not self._arrived:
-                for bucket in self.buckets:
-                    bucket.start_counting()
             self._arrived[index] = None
-            if index in self._homes and self.team.overlapping is self:
-                self.buckets[self._homes[index]].awaited -= 1
-                while self.buckets_sent < len(self.buckets) and self.buckets[self.buckets_sent].awaited == 0:
-                    self.send_buckets_up_to(self.buckets_sent + 1)
+            if self._vote is None or self._hooks is None or not self._hooks.is_in_inner_pass():
+                self._count(index)
 
     def send_buckets_up_to(self, count: int) -> None:
         with self._lock:
@@ -158,10 +182,33 @@ class Reducer:
                     wait = self._comm_hook.start(bucket, position, is_last=self.buckets_sent == len(self.buckets))
                 self._waits.append(wait)
 
+    def _count(self, index: int) -> None:
+        """Send the buckets that were waiting only for this gradient."""
+        if index in self._counted or index not in self._homes or self.team.overlapping is not self:
+            return
+        if not self._counted:
+            for bucket in self.buckets:
+                bucket.start_counting()
+        self._counted.add(index)
+        self.buckets[self._homes[index]].awaited -= 1
+        while self.buckets_sent < len(self.buckets) and self.buckets[self.buckets_sent].awaited == 0:
+            if self._vote is not None and not self._vote.allows_overlap():
+                return
+            self.send_buckets_up_to(self.buckets_sent + 1)
+
+    def _count_hidden(self) -> None:
+        """The vote could not see inside a reentrant checkpoint, so the ranks compare what has arrived there."""
+        if self._vote is not None and self._vote.allows_overlap():
+            with self._lock:
+                for index in self._vote.share_hidden(self._arrived.keys() - self._counted):
+                    self._count(index)
+
     # After backward
 
     def finish(self) -> None:
         """Replace every gradient by its mean over the ranks."""
+        if self._overlapped and self._shares_queue and self._hooks is None and self.team.overlapping is self:
+            self.send_buckets_up_to(len(self.buckets))  # by hand there is no vote, and another rank may have sent any
         report = self._report()
         verdict = Verdict.of(self.team.exchange(_SYNC, report, self._name).values())
         leftovers = {index: self.parameters[index].grad for index in report.leftovers}  # before buckets replace them
@@ -256,6 +303,9 @@ class Reducer:
         self.buckets_sent = 0
         self._fresh.clear()
         self._arrived.clear()
+        self._counted.clear()
+        if self._vote is not None:
+            self._vote.reset()
 
     # The plan
 
@@ -298,7 +348,7 @@ class Reducer:
         transport = self._transport(parameters[0].device)
         if travels_alone(parameters[0]):
             return LoneBucket(indices, parameters, transport)
-        bucket = Bucket(indices, parameters, transport)
+        bucket = Bucket(indices, parameters, transport, is_aligned=self._comm_hook is None)
         if self._is_fitted:
             bucket.pack()
         return bucket

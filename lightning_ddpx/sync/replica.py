@@ -1,6 +1,7 @@
 """One rank's copy of a module, kept the same as the other ranks'."""
 
 import contextlib
+import dataclasses
 import logging
 import warnings
 import weakref
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ddpx._torch import in_backward, steps_in_backward, tree_leaves
+from lightning_ddpx._torch import call_with_split_graphs, in_backward, steps_in_backward, tree_leaves
 from lightning_ddpx.comm.collectives import copy_from
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sync.comm_hook import CommHook
@@ -151,18 +152,30 @@ class Replica:
         if self.is_syncing and self.module.training:
             self.share_buffers()
 
+    def forward(self, args: Any, kwargs: Any) -> Any:
+        if self.grad_sync is GradSyncStrategy.OVERLAPPED:  # one compiled graph would give all its gradients at its end
+            return call_with_split_graphs(self.module, self._capacity, args, kwargs)
+        return self.module(*args, **kwargs)
+
     @torch.compiler.disable
     def after_forward(self, output: Any) -> Any:
-        if self.is_syncing and self.module.training:
-            for leaf in [output] if isinstance(output, Tensor) else tree_leaves(output):
-                if isinstance(leaf, Tensor):
-                    self.sync_in_backward_of(leaf)
+        if self.is_syncing and self.reducer is not None:
+            tensors = _tensors_in(output)
+            if self not in _KEPT:  # a run names the loss itself
+                self.reducer.note_forward(tensors)
+            for tensor in tensors if self.module.training else ():
+                self._sync_in_backward_of(tensor)
         return output
 
-    def sync_in_backward_of(self, tensor: Tensor) -> None:
+    def before_backward(self, loss: Tensor) -> None:
+        if self.is_syncing and self.reducer is not None:
+            self.reducer.note_forward([loss])
+        self._sync_in_backward_of(loss)
+
+    def _sync_in_backward_of(self, tensor: Tensor) -> None:
         """A backward that reaches no parameter on this rank must still take part in the sync."""
         if self.reducer is not None and tensor.requires_grad:
-            handle = tensor.register_hook(self._backward_started)
+            handle = tensor.register_hook(self._join_backward)
             if tensor.is_leaf:  # it outlives this step, and its hook should not
                 self._leaf_hooks.callback(handle.remove)
 
@@ -206,9 +219,13 @@ class Replica:
                 listed += f" and {len(names) - _MOST_NAMES} more"
             log.warning(f"Unused parameters: no rank had a gradient for {listed} in the first {self._syncs} steps.")
 
-    def _backward_started(self, _: Tensor) -> None:
+    def _join_backward(self, _: Tensor) -> None:
         if self.reducer is not None:
             self.reducer.join_backward()
+
+    def _backward_started(self) -> None:
+        if self.is_syncing and self.reducer is not None:
+            self.reducer.start_backward()
 
     def _gradient_arrived(self, index: int) -> None:
         assert self.reducer is not None
@@ -279,9 +296,10 @@ class Replica:
         sparse = {id(table.weight) for table in tables if table.sparse}
         overlapped = self.grad_sync is GradSyncStrategy.OVERLAPPED
         self.reducer = Reducer(self.team, list(parameters.values()), self._capacity, overlapped, self._backend, sparse)
-        self.reducer.use_comm_hook(self._comm_hook)
+        if self._comm_hook is not None:
+            self.reducer.use_comm_hook(self._comm_hook)
         on_gradient = self._gradient_arrived if overlapped else self.reducer.accumulate  # a call less for each
-        self.reducer.hook_into_backward(on_gradient, self._backward_ended)
+        self.reducer.hook_into_backward(self._backward_started, on_gradient, self._backward_ended)
 
     def _detach(self) -> None:
         self._leaf_hooks.close()
@@ -302,3 +320,15 @@ class Replica:
         self._detach()
         self._attach(new=[one for one in self._inventory.parameters.values() if id(one) not in known])
         return True
+
+
+def _tensors_in(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output]
+    tensors = []
+    for leaf in tree_leaves(output):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif dataclasses.is_dataclass(leaf):
+            tensors += _tensors_in([getattr(leaf, field.name, None) for field in dataclasses.fields(leaf)])
+    return tensors

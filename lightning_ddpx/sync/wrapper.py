@@ -78,7 +78,7 @@ class DistributedDataParallel(nn.Module):
         if not (self._replica.has_peers and torch.is_grad_enabled()):
             return self.module(*args, **kwargs)
         self._replica.before_forward()
-        return self._replica.after_forward(self.module(*args, **kwargs))
+        return self._replica.after_forward(self._replica.forward(args, kwargs))
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes in here accumulate locally. The next one outside averages all that has built up."""

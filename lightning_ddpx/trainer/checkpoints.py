@@ -1,21 +1,26 @@
 """Saves and loads ordinary checkpoints, though each rank may hold only a share of them."""
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ddpx._torch import tree_map_only
+from lightning_ddpx.run.patches import wrapped
 from lightning_ddpx.run.shards import Shards
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
 from lightning_ddpx.sharding.embedding import shards_in
 from lightning_ddpx.sharding.optimizer import mark_whole
 from lightning_ddpx.sharding.state import State, move_state, own_state
+from lightning_ddpx.sync.batchnorm import synchronized_statistics
+from lightning_ddpx.trainer.private.compat import move_optimizer
 
 if TYPE_CHECKING:
     from lightning_ddpx.trainer.runs import Run
@@ -39,6 +44,8 @@ def save_together(run: "Run", shard_optimizer: bool, save: Callable[..., None], 
     if is_split(run.trainer.lightning_module, shard_optimizer):
         rank_zero_warn("No checkpoint is written: it needs every rank's share, and a rank has failed.")
         return
+    if run.team.has_aborted and synchronized_statistics(run.trainer.lightning_module):
+        rank_zero_warn("NCCL was aborted, so the last step may have damaged this checkpoint's batch norm statistics.")
     save(*args, **kwargs)
     run.outlive_rank_zero()
 
@@ -65,9 +72,33 @@ def own_states(states: Sequence[State], optimizers: Sequence[Optimizer], module:
     return parts
 
 
-def keep_state_with_rows(optimizers: Sequence[Optimizer], model_device: torch.device) -> None:
-    """Lightning moves all state to the model's device, and a table may be elsewhere."""
-    for optimizer in optimizers:
-        for parameter in optimizer.state:
-            if isinstance(parameter, Tensor) and parameter.device != model_device:
-                move_state(optimizer, parameter, parameter.device)
+def load_state(optimizer: Optimizer, state: State, model_device: torch.device) -> None:
+    optimizer.load_state_dict(state)
+    with _hiding_state_elsewhere(optimizer, model_device):
+        move_optimizer(optimizer, model_device)
+
+
+@contextlib.contextmanager
+def sparing_table_state(strategy: Strategy) -> Iterator[None]:
+    """Around the strategy's `setup`, which makes the optimizers and then moves what state they have."""
+
+    def set_up_and_hide(set_up: Callable[..., None], *args: Any) -> None:
+        set_up(*args)
+        for optimizer in strategy.optimizers:
+            undo.enter_context(_hiding_state_elsewhere(optimizer, strategy.root_device))
+
+    with contextlib.ExitStack() as undo, wrapped(strategy, "setup_optimizers", set_up_and_hide):
+        yield
+
+
+@contextlib.contextmanager
+def _hiding_state_elsewhere(optimizer: Optimizer, model_device: torch.device) -> Iterator[None]:
+    """Lightning moves all state to the model's device. A table may be elsewhere, because it does not fit there."""
+    elsewhere = [one for one in optimizer.state if isinstance(one, Tensor) and one.device != model_device]
+    hidden = {parameter: optimizer.state.pop(parameter) for parameter in elsewhere}
+    try:
+        yield
+    finally:
+        optimizer.state.update(hidden)
+        for parameter in hidden:
+            move_state(optimizer, parameter, parameter.device)

@@ -18,7 +18,7 @@ from lightning_ddpx.data.rows import count_rows, slice_rows
 from lightning_ddpx.sync.batchnorm import has_batch_norm
 from lightning_ddpx.trainer.chunks import encode_in_chunks
 from lightning_ddpx.trainer.mixin import GatherMixin
-from lightning_ddpx.trainer.private.compat import is_running_alone
+from lightning_ddpx.trainer.private.compat import is_running_alone, show_now_and_then
 
 
 class ContrastiveModule(GatherMixin, LightningModule):
@@ -70,7 +70,10 @@ class ContrastiveModule(GatherMixin, LightningModule):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         self._warn_of_pitfalls()
         loss, a, _, _ = self._loss(batch)
-        self.log("train_loss", loss, prog_bar=True, batch_size=len(a))
+        # Lightning reads a value for the progress bar in every step, which would make the host wait for a GPU.
+        self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(a))
+        if not loss.is_cpu:
+            show_now_and_then(self.trainer, "train_loss", loss)
         return loss
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:

@@ -21,7 +21,7 @@ from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_
 from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, sharded_names
 from lightning_ddpx.sync.replica import Replica
-from lightning_ddpx.trainer.checkpoints import keep_state_with_rows, save_together
+from lightning_ddpx.trainer.checkpoints import save_together
 from lightning_ddpx.trainer.private.books import Books
 from lightning_ddpx.trainer.private.compat import after_gradient_hooks
 from lightning_ddpx.trainer.private.evaluation import extend_evaluation
@@ -90,7 +90,6 @@ class Run(Scope):
         self.model = trainer.model
         self.train(replica, lambda: trainer.optimizers, check_every)
         replica.warn_of_strays(trainer.optimizers)
-        keep_state_with_rows(trainer.optimizers, self.device)
         self.enter_context(self.shards.splitting(shard_optimizer, self._may_see_gradients(), scaler is not None))
         self.enter_context(wrapped(plugin, "clip_grad_by_norm", self._clip_by_norm))
         self.enter_context(wrapped(plugin, "clip_grad_by_value", self._clip_by_value))

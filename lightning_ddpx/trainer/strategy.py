@@ -15,7 +15,14 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ddpx.comm.groups import ALONE, check_backend, close_destroyed_teams, find_team, world_team
+from lightning_ddpx.comm.groups import (
+    ALONE,
+    check_backend,
+    close_destroyed_teams,
+    find_team,
+    renew_aborted_group,
+    world_team,
+)
 from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.data.lengths import agree_on_length
 from lightning_ddpx.run import collectives, options, processes
@@ -129,6 +136,7 @@ class DDPXStrategy(StrategyBase):
             check_backend(self.backend, self.parallel_devices[0])
 
     def setup_distributed(self) -> None:
+        renew_aborted_group()
         close_destroyed_teams()
         with processes.ending_with_launcher():
             super().setup_distributed()
@@ -154,7 +162,7 @@ class DDPXStrategy(StrategyBase):
         self.use_layer_sync(runs.BatchNormSync())
         self._scope.metrics.take_over_syncs()
         runs.compare_models_unless_fitting(self._scope.team, trainer)
-        with runs.sparing_tables(self._module, everything=self.world_size == 1):
+        with runs.sparing_tables(self._module, everything=self.world_size == 1), checkpoints.sparing_table_state(self):
             super().setup(trainer)
         if self._runs and isinstance(self.model, DistributedDataParallel):
             self._runs[-1].start_fit(replica_of(self.model), self.shard_optimizer, self._check_interval)
@@ -209,7 +217,7 @@ class DDPXStrategy(StrategyBase):
         return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) else contextlib.nullcontext()
 
     def pre_backward(self, closure_loss: Tensor) -> None:
-        self._scope.replica.sync_in_backward_of(closure_loss)
+        self._scope.replica.before_backward(closure_loss)
         self._scope.shards.before_backward(closure_loss)
 
     def post_backward(self, closure_loss: Tensor) -> None:
@@ -261,8 +269,8 @@ class DDPXStrategy(StrategyBase):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         whole = checkpoint["optimizer_states"]
         states = checkpoints.own_states(whole, self.optimizers, self._module, self._scope.shards)
-        super().load_optimizer_state_dict({"optimizer_states": states})
-        checkpoints.keep_state_with_rows(self.optimizers, self.root_device)
+        for optimizer, state in zip(self.optimizers, states, strict=False):
+            checkpoints.load_state(optimizer, state, self.root_device)
 
     # Collectives
 

@@ -50,11 +50,11 @@ def install(library, wait_for_kernels):
         is_current_stream_capturing=lambda: False,
         get_device_capability=lambda device=None: (9, 0),
         get_device_name=lambda device=None: "simulated GPU",
-        device_count=library.device_count,
-        current_device=library.get_device,
+        device_count=lambda: library.device_count(),
+        current_device=lambda: library.get_device(),
         set_device=set_device,
         _exchange_device=exchange_device,
-        _maybe_exchange_device=exchange_device,
+        _maybe_exchange_device=lambda index: exchange_device(index),  # the compiler tells them apart
         synchronize=wait_for_device,
         empty_cache=wait_for_device,  # as cudaFree does
         set_sync_debug_mode=lambda mode: setattr(_state, "debug_mode", mode),

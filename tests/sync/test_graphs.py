@@ -18,12 +18,12 @@ BLOCKS, STEPS = 6, 4
 
 
 class Drawn(nn.Module):
-    def __init__(self, seed):
+    def __init__(self, seed, may_be_sparse=True):
         super().__init__()
         draw = random.Random(seed)
         self.blocks = nn.ModuleList(nn.Linear(4, 4, bias=draw.random() < 0.7) for _ in range(BLOCKS))
         self.blocks[1].weight = self.blocks[draw.choice([0, 1])].weight
-        self.table = nn.Embedding(5, 4, sparse=draw.random() < 0.7)
+        self.table = nn.Embedding(5, 4, sparse=draw.random() < 0.7 and may_be_sparse)
         self.wide = nn.Parameter(torch.randn(4, 9000).T.contiguous().T / 100)  # large, and not contiguous
 
     def forward(self, x, route):
@@ -31,7 +31,7 @@ class Drawn(nn.Module):
         for kind, number in route:
             block = self.blocks[number]
             if kind == "table":
-                x = x + self.table(torch.arange(len(x)) * number % 5)
+                x = x + self.table(torch.arange(len(x), device=x.device) * number % 5)
             elif kind == "dense table":
                 x = x + self.table.weight.mean(0)
             elif kind == "wide":
@@ -89,17 +89,17 @@ def train(model, steps, backward):
     return seen
 
 
-def train_on_ranks(seed):
+def train_on_ranks(seed, device="cpu"):
     _, gathers, steps, options = draw_job(seed)
     torch.manual_seed(rank())
-    model = Drawn(seed)
+    model = Drawn(seed, may_be_sparse=device == "cpu").to(device)  # the simulator has no sparse tensors
     model.blocks[5].requires_grad_(False)
-    wrapper = DistributedDataParallel(model, **options)
+    wrapper = DistributedDataParallel(model, **options | ({} if device == "cpu" else {"backend": "nccl"}))
 
     def backward(batches, is_last):
         x, before, after = batches[rank()]
         with contextlib.nullcontext() if is_last else wrapper.no_sync():
-            features = wrapper(x, before)
+            features = wrapper(x.to(device), before)
             features = all_gather_with_grad(features) if gathers else features
             head(wrapper, features, after).backward()
 
@@ -113,11 +113,10 @@ def train_with_lone_gradients(seed):
 
 
 def head(call, features, route):
-    return (features.sin().sum() + 1) * (call(torch.ones(1, 4), route) * 1).sum() / 4
+    return (features.sin().sum() + 1) * (call(features.new_ones(1, 4), route) * 1).sum() / 4
 
 
-@pytest.mark.parametrize("seed", seeds(160, usual=16))
-def test_any_graph_gives_the_gradients_of_one_process(ranks, float64, seed):
+def train_alone(seed):
     size, gathers, steps, _ = draw_job(seed)
     torch.manual_seed(0)
     model = Drawn(seed)
@@ -127,7 +126,16 @@ def test_any_graph_gives_the_gradients_of_one_process(ranks, float64, seed):
         features = [torch.cat(features)] * size if gathers else features
         (sum(head(model, one, batch[2]) for one, batch in zip(features, batches, strict=True)) / size).backward()
 
-    first, *others = ranks(size).run(train_with_lone_gradients, seed)
-    torch.testing.assert_close(first, train(model, steps, backward), atol=1e-10, rtol=1e-10)
+    return train(model, steps, backward)
+
+
+def assert_trained_as_one(results, seed):
+    first, *others = results
+    torch.testing.assert_close(first, train_alone(seed), atol=1e-10, rtol=1e-10)
     for other in others:
         assert_same(other, first, tolerance=0)
+
+
+@pytest.mark.parametrize("seed", seeds(160, usual=16))
+def test_any_graph_gives_the_gradients_of_one_process(ranks, float64, seed):
+    assert_trained_as_one(ranks(draw_job(seed)[0]).run(train_with_lone_gradients, seed), seed)

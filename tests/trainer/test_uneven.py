@@ -65,7 +65,7 @@ class Entangled(Regression):
         fate = self.fates.get((index, self.global_rank))
         if fate == "before":
             return None
-        features = self.body(X[rows])
+        features = self.body(X.to(self.device)[rows])
         all_gather_with_grad(features)  # unused, so that its backward never runs
         loss = self.own_loss(features, all_gather_with_grad(features)) + self.clip(features, features.roll(1, 1))
         self.log("rows", float(len(rows)), sync_dist=True, reduce_fx="sum", on_epoch=True)
@@ -93,15 +93,16 @@ def draw_job(seed):
     return counts, fates, options, draw.choice([1, 1, 2, 4])
 
 
-def fit_entangled(seed):
+def fit_entangled(seed, accelerator="cpu"):
     counts, fates, options, accumulate = draw_job(seed)
-    model, job = Entangled(fates), trainer(options, accumulate_grad_batches=accumulate, sync_batchnorm=True)
+    options |= {} if accelerator == "cpu" else {"backend": "nccl"}
+    model = Entangled(fates)
+    job = trainer(options, accelerator=accelerator, accumulate_grad_batches=accumulate, sync_batchnorm=True)
     job.fit(model, own(deal(counts, 3)))
     return dict(model.named_parameters()), dict(model.named_buffers()), float(job.callback_metrics.get("rows_epoch", 0))
 
 
-@pytest.mark.parametrize("seed", seeds(40, usual=10))
-def test_any_pattern_of_dry_ranks_and_missing_losses_trains_as_one_process(ranks, seed):
+def assert_entangled_as_one(results, seed):
     counts, fates, _, accumulate = draw_job(seed)
     model, seen = Entangled(seed=0), []
 
@@ -118,11 +119,15 @@ def test_any_pattern_of_dry_ranks_and_missing_losses_trains_as_one_process(ranks
         return torch.stack(losses).mean() + dense_loss(model.clip, features, features.roll(1, 1))
 
     train_alone(model, steps_of(deal(counts, 3)), loss, accumulate=accumulate)
-    results = ranks(len(counts)).run(fit_entangled, seed)
     for parameters, buffers, rows in results:
         assert_same(parameters, dict(model.named_parameters()))
         assert_same(buffers, dict(model.named_buffers()))
         assert rows == sum(seen) / 2
+
+
+@pytest.mark.parametrize("seed", seeds(40, usual=10))
+def test_any_pattern_of_dry_ranks_and_missing_losses_trains_as_one_process(ranks, seed):
+    assert_entangled_as_one(ranks(len(draw_job(seed)[0])).run(fit_entangled, seed), seed)
 
 
 class Scored(Regression):

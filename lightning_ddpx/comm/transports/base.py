@@ -53,6 +53,7 @@ class Transport(Protocol):
 
     name: str
     shares_memory: bool  # if so, the ranks' own cores do the averaging
+    shares_queue: bool  # with the user's own collectives, so that every rank must launch all in one order
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         """Every rank's rows, concatenated."""

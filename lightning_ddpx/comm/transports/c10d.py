@@ -4,7 +4,6 @@ import abc
 import ctypes
 import os
 import time
-import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import partial
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
-from lightning_ddpx.comm.foreign import unwatched
+from lightning_ddpx._torch import ALL_GATHER_FLAT, REDUCE_SCATTER_FLAT, cuda_backend_of
 from lightning_ddpx.comm.transports.base import (
     POLL_SECONDS,
     FlatBuffer,
@@ -37,7 +36,7 @@ class _TorchTransport(abc.ABC):
     """Collectives on a process group, or on a bare backend, which has the same methods."""
 
     name: str
-    shares_memory = False
+    shares_memory = shares_queue = False
 
     def __init__(self, group: Any) -> None:
         self.rank, self.size = group.rank(), group.size()
@@ -48,11 +47,11 @@ class _TorchTransport(abc.ABC):
         sizes = [count * bytes_in_row(rows) for count in counts]
         mine = as_bytes(rows)
         if min(sizes) == max(sizes):
-            self._all_gather(as_bytes(result).split(sizes), mine)
+            self._all_gather(as_bytes(result), mine)
             return result
-        # Padded, since gloo has no uneven all-gather.
+        # Padded, since neither backend has an all-gather for uneven shares that takes a single pass.
         padded = mine.new_empty(self.size, max(sizes))
-        self._all_gather(padded.unbind(), torch.cat([mine, mine.new_zeros(max(sizes) - len(mine))]))
+        self._all_gather(padded.view(-1), torch.cat([mine, mine.new_zeros(max(sizes) - len(mine))]))
         torch.cat([part[:size] for part, size in zip(padded, sizes, strict=True)], out=as_bytes(result))
         return result
 
@@ -106,8 +105,9 @@ class _TorchTransport(abc.ABC):
     def close(self) -> None:
         self._group = None
 
-    def _all_gather(self, parts: Sequence[Tensor], mine: Tensor) -> None:
-        wait = self._wait_for(self._group.allgather([list(parts)], [mine], self._options(AllgatherOptions)))
+    def _all_gather(self, whole: Tensor, mine: Tensor) -> None:
+        parts = list(whole.view(self.size, len(mine)))
+        wait = self._wait_for(self._group.allgather([parts], [mine], self._options(AllgatherOptions)))
         wait()
 
     def _start_all_reduce(self, tensor: Tensor, op: Any) -> Wait:
@@ -125,23 +125,31 @@ class _TorchTransport(abc.ABC):
     def _wait_for(self, work: Any) -> Wait: ...
 
 
-class _Unwatched:
-    """A group whose calls are not taken for the user's. It does not keep the group alive."""
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self._group = weakref.proxy(group)
-
-    def __getattr__(self, name: str) -> Any:
-        return unwatched()(getattr(self._group, name))
-
-
 class NcclTransport(_TorchTransport):
-    """On the user's own group."""
+    """On the backend of the user's own group, where our calls are not taken for the user's."""
 
     name = "nccl"
+    shares_queue = True
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__(_Unwatched(group))
+        super().__init__(cuda_backend_of(group))
+        # A group that is written in Python has only the collectives that it defines.
+        is_native = not isinstance(self._group, dist.ProcessGroup)
+        self._has_flat_forms = is_native or {ALL_GATHER_FLAT, REDUCE_SCATTER_FLAT} <= vars(type(group)).keys()
+
+    def reduce_scatter(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        if min(counts) != max(counts) or not self._has_flat_forms:
+            return super().reduce_scatter(rows, counts)
+        result = rows.new_empty((counts[self.rank], *rows.shape[1:]))
+        getattr(self._group, REDUCE_SCATTER_FLAT)(as_real(result), as_real(rows), dist.ReduceScatterOptions()).wait()
+        return result
+
+    def _all_gather(self, whole: Tensor, mine: Tensor) -> None:
+        """The form that takes a list gathers into a buffer of its own, and copies each part out."""
+        if self._has_flat_forms:
+            getattr(self._group, ALL_GATHER_FLAT)(whole, mine, AllgatherOptions()).wait()
+        else:
+            super()._all_gather(whole, mine)
 
     def _start_mean(self, tensor: Tensor) -> Wait:
         return self._start_all_reduce(tensor, dist.ReduceOp.AVG)
@@ -160,8 +168,20 @@ class GlooTransport(_TorchTransport):
         self._watcher = watcher
         self._unfinished = 0
         self._may_spin = has_cores_for(size)
+        self._bucket_lane: GlooTransport | None = None
+
+    def send_buckets_over(self, lane: "GlooTransport") -> None:
+        """On a group of their own, buckets need not keep one order with the other collectives."""
+        self._bucket_lane = lane
+
+    def start_average(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
+        if self._bucket_lane is None:
+            return super().start_average(buffers, background)
+        return self._bucket_lane.start_average(buffers, background)
 
     def close(self) -> None:
+        if self._bucket_lane is not None:
+            self._bucket_lane.close()
         if self._unfinished and self._group is not None:
             # gloo's destructor waits for its operations, and these may never end.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))

@@ -14,6 +14,7 @@ class LocalTransport:
     def __init__(self, device: torch.device, backend: str) -> None:
         self.name = backend if backend != "auto" else "nccl" if device.type == "cuda" else "shm"
         self.shares_memory = self.name == "shm"
+        self.shares_queue = False
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         return rows

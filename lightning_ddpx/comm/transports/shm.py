@@ -53,6 +53,7 @@ class ShmTransport:
 
     name = "shm"
     shares_memory = True
+    shares_queue = False
 
     def __init__(self, mesh: Mesh, bucket_mesh: Mesh, stage: SharedBuffer) -> None:
         self.mesh = mesh

@@ -21,6 +21,7 @@ from lightning_ddpx.comm.reports import (
     torch_collective,
 )
 from lightning_ddpx.comm.transports.base import POLL_SECONDS
+from lightning_ddpx.comm.watchdog.aborting import Aborter
 from lightning_ddpx.comm.watchdog.board import Board
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Monitor:
         self._suspect: tuple | None = None
         # The current wait in a call of torch.distributed: its number, and when it began.
         self._torch_wait = (0, 0.0)
+        self._aborter = Aborter(team.rank, team.size, self._roll_call)
         self._board = Board(store, team.rank, team.size, self._answer, self._tick)
 
     def check(self) -> None:
@@ -109,6 +111,11 @@ class Monitor:
         if self._fault is None:
             self._note(self._team.faults, fault)
             self._board.post((_Notice.FAULT, (self._team.faults, fault)), ANSWER_SECONDS, frozenset(gone))
+
+    def free_device(self) -> None:
+        """After a fault, before anything waits for the GPU."""
+        if self._fault is not None and self._aborter.stop(self._fault, GRACE_SECONDS + ANSWER_SECONDS):
+            self._team.note_abort()
 
     def outlive_rank_zero(self) -> None:
         """After a fault, wait while rank 0 winds up: launchers kill every rank as soon as one has exited."""
@@ -193,17 +200,29 @@ class Monitor:
         elif kind is _Notice.ROLL_CALL:
             frame = main_frame()
             stack = "".join(traceback.format_stack(frame, limit=20))
-            return Status(self._team.progress(), self._is_waiting(), self.is_retired, torch_collective(frame), stack)
+            progress, launched = self._team.progress(), self._aborter.launched
+            return Status(progress, self._is_waiting(), self.is_retired, torch_collective(frame), stack, launched)
         return None
 
     def _tick(self) -> None:
-        if self._has_noticed or self._team.run is None or self._team.world is not self._team:
+        if self.is_retired or self._team.run is None or self._team.world is not self._team:
+            return
+        if self._has_noticed:
+            self._guard_winding_up()
             return
         if not self._board.reachable:
             self._note(self._team.faults, STORE_IS_GONE)
         if self._fault is not None and time.monotonic() - self._fault_time > GRACE_SECONDS:
             self._end_process()
         self._watch_torch_call()
+
+    def _guard_winding_up(self) -> None:
+        """A callback that hears of the error first may wait for the GPU, and an abort can hang too."""
+        now, aborting_since = time.monotonic(), self._aborter.aborting_since
+        if self._fault is not None and self._aborter.launched is None and now - self._fault_time > GRACE_SECONDS:
+            self._board.in_background(self.free_device)
+        if aborting_since is not None and now - aborting_since > REPORT_SECONDS:
+            self._end_process()
 
     def _end_process(self) -> NoReturn:
         stack = "".join(traceback.format_stack(main_frame(), limit=8))

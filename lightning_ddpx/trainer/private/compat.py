@@ -4,12 +4,16 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.trainer.states import TrainerStatus
+from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ddpx.run.patches import wrapped
+
+move_optimizer = _optimizer_to_device
 
 
 def trainer_of(module: object) -> Trainer | None:
@@ -26,6 +30,12 @@ def is_running_alone(module: object) -> bool:
     """Whether a Trainer of one device is running the module. A process group may be left from an earlier Trainer."""
     trainer = running_trainer_of(module)
     return trainer is not None and trainer.world_size == 1
+
+
+def show_now_and_then(trainer: Trainer, name: str, value: Tensor) -> None:
+    """In the progress bar, as often as a logger reads values."""
+    if trainer.fit_loop.total_batch_idx % (trainer.log_every_n_steps or 50) == 0:  # type: ignore[attr-defined]
+        trainer._logger_connector._progress_bar_metrics[name] = value.item()
 
 
 def after_gradient_hooks(plugin: Precision, action: Callable[[Optimizer], None]) -> contextlib.AbstractContextManager:
