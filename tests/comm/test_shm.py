@@ -1,3 +1,6 @@
+import ctypes
+import os
+import resource
 import socket
 import struct
 import sys
@@ -47,6 +50,38 @@ def test_the_average_is_right_and_the_same_bits_everywhere(ranks, size, dtype, b
         terms = torch.stack([(randn(numel, seed=number + 2) * 1e4).to(dtype).double() for number in range(size)])
         torch.testing.assert_close(first[position].double(), terms.mean(0), rtol=0, atol=4e4 * torch.finfo(dtype).eps)
         assert all(torch.equal(other[position], first[position]) for other in others)
+
+
+def average_with_few_descriptors(spare):
+    """As a user who may put only `spare` more descriptors in flight."""
+    limit = 128
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    os.setuid(60_000 + os.getppid() % 5000)  # root is exempt, and a user of its own has no others in flight
+    ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, as any ordinary process is. It opens /proc/self/fd
+    sender, receiver = socket.socketpair()
+    with sender, receiver:
+        if rank() == 0:
+            socket.send_fds(sender, [b"."], [0] * (limit - spare))
+        transport = connect(backend="shm").transport(CPU)
+        buffers = [transport.buffer(3, torch.float32, CPU), LentBuffer(3, torch.float32, CPU)]
+        for _ in range(2):
+            buffers[0].renew()
+            buffers[0].tensor.fill_(rank())
+            buffers[1].tensor = torch.full([3], 2.0 * rank(), dtype=torch.float32)
+            transport.start_average(buffers, background=False)()
+        time.sleep(0.05 * (rank() == 1))  # the others must not run ahead
+        windows = transport.share_memory(1)
+        windows[rank()].fill_(rank())
+        transport.reduce(torch.ones(1), "sum")
+        return [buffer.tensor.tolist() for buffer in buffers], torch.cat(windows).tolist()
+
+
+@pytest.mark.skipif(sys.platform == "linux" and os.geteuid() != 0, reason="becomes another user, which needs root")
+def test_no_more_descriptors_are_in_flight_than_ranks():
+    job = Ranks(5)
+    results = job.run(average_with_few_descriptors, spare=5)
+    job.stop()
+    assert results == [([[2.0] * 3, [4.0] * 3], [0, 1, 2, 3, 4])] * 5
 
 
 def connect_with_a_refusal(target, backend):

@@ -40,16 +40,14 @@ class SharedBuffer(FlatBuffer):
         """Whether the other ranks have yet to map this memory."""
         return self._close_file.alive
 
-    def offer(self, mesh: Mesh) -> None:
-        mesh.send(files=[self._file] if self.is_new else [])
-        self._close_file()
+    def trade(self, mesh: Mesh) -> None:
+        """All ranks call it together. Each maps what is new of the others' memory."""
 
-    def accept(self, mesh: Mesh) -> None:
-        for rank, file in mesh.receive_files().items():
-            try:
-                self.peers[rank] = self._map(file)
-            finally:
-                os.close(file)
+        def map_peer(rank: int, file: int) -> None:
+            self.peers[rank] = self._map(file)
+
+        mesh.trade_files(self._file if self.is_new else None, map_peer)
+        self._close_file()
         self.peers[mesh.rank] = self._mapping
         self._pieces = {}
 
@@ -82,8 +80,7 @@ class SharedBuffer(FlatBuffer):
 def share_memory(mesh: Mesh, nbytes: int) -> list[Tensor]:
     """For each rank, new bytes that all ranks see."""
     buffer = SharedBuffer(nbytes, torch.uint8)
-    buffer.offer(mesh)
-    buffer.accept(mesh)
+    buffer.trade(mesh)
     return [buffer.peers[rank] for rank in range(mesh.size)]
 
 
@@ -92,8 +89,7 @@ def average(mesh: Mesh, buffers: Sequence[SharedBuffer]) -> None:
     news = mesh.share(bytes(buffer.is_new for buffer in buffers))
     for buffer, *is_new in zip(buffers, *news, strict=True):
         if any(is_new):
-            buffer.offer(mesh)
-            buffer.accept(mesh)
+            buffer.trade(mesh)
     for buffer in buffers:
         buffer.average_share(mesh.rank)
     mesh.share()

@@ -12,7 +12,7 @@ import socket
 import struct
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from lightning_ddpx.comm.transports.base import POLL_SECONDS, Watcher, has_cores_for
 
@@ -21,6 +21,7 @@ MESSAGE_BYTES = 16384
 SPIN_SECONDS = 300e-6
 
 _HELLO = struct.Struct("16sII")  # secret, rank, lane
+_OK = b"."  # goes with a descriptor, or stands for none. Any other message in its place tells of an error
 
 
 class Mesh:
@@ -49,23 +50,54 @@ class Mesh:
             messages[rank] = self._receive(rank, with_file=False)[0]
         return messages
 
-    def send(self, message: bytes = b".", files: Sequence[int] = ()) -> None:
+    def send(self, message: bytes = b".") -> None:
         for peer in self._peers.values():
-            try:
-                if files:
-                    socket.send_fds(peer, [message], files)
-                else:
-                    peer.send(message, socket.MSG_NOSIGNAL)
+            try:  # noqa: SIM105, since `suppress` costs time in every round
+                peer.send(message, socket.MSG_NOSIGNAL)
             except ConnectionError:
                 pass  # the receive that follows reports a peer that has gone, after what it had sent is read
 
-    def receive_files(self) -> dict[int, int]:
-        """The descriptor that each peer passed to `send`, if any. The caller closes them."""
-        return {rank: file for rank in self._peers for file in self._receive(rank, with_file=True)[1]}
+    def trade_files(self, mine: int | None, use: Callable[[int, int], None]) -> None:
+        """Pass `mine` to every peer, and call `use(rank, file)` with the descriptor that each passes, if any.
+
+        Linux caps the descriptors that a user has in flight at `ulimit -n`. A rank takes one message for each that it
+        sends, so there are never more in flight than ranks.
+        """
+        errors: list[Exception] = []  # they wait for the end, since the peers wait for this rank's turns
+        for step in range(1, self.size):
+            source = (self.rank - step) % self.size
+            try:
+                self._send_file((self.rank + step) % self.size, mine)
+            except OSError as error:
+                errors.append(error)
+            message, files = self._receive(source, with_file=True)
+            try:
+                if message != _OK:
+                    raise RuntimeError(message.decode())
+                for file in files:
+                    use(source, file)
+            except (OSError, RuntimeError) as error:
+                errors.append(error)
+            finally:
+                for file in files:
+                    os.close(file)
+        if errors:
+            raise errors[0]
 
     def close(self) -> None:
         for peer in self._peers.values():
             peer.close()
+
+    def _send_file(self, rank: int, file: int | None) -> None:
+        peer = self._peers[rank]
+        try:
+            socket.send_fds(peer, [_OK], [] if file is None else [file])
+        except ConnectionError:
+            pass  # as in `send`
+        except OSError as error:
+            with contextlib.suppress(ConnectionError):
+                peer.send(f"rank {self.rank} could not pass a descriptor: {error}".encode(), socket.MSG_NOSIGNAL)
+            raise
 
     def _receive(self, rank: int, with_file: bool) -> tuple[bytes, Sequence[int]]:
         peer, start = self._peers[rank], time.perf_counter()
@@ -74,9 +106,9 @@ class Mesh:
         while True:
             try:
                 if with_file:
-                    message, files, status, _ = socket.recv_fds(peer, 1, 1)
+                    message, files, status, _ = socket.recv_fds(peer, MESSAGE_BYTES, 1)
                     if status & socket.MSG_CTRUNC:
-                        raise RuntimeError(f"Rank {self.rank} cannot open another file. Raise `ulimit -n`.")
+                        message = f"Rank {self.rank} cannot open another file. Raise `ulimit -n`.".encode()
                 else:
                     message = peer.recv(MESSAGE_BYTES, flags)
             except BlockingIOError:

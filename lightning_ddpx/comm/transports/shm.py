@@ -90,9 +90,7 @@ class ShmTransport:
             for key, admitted in door.admit().items():
                 sockets[key] = undo.enter_context(admitted)
             peers = [peer for peer in range(size) if peer != rank]
-            meshes = [Mesh(rank, {peer: sockets[peer, lane] for peer in peers}, watcher) for lane in _LANES]
-            stage.offer(meshes[0])
-            return meshes
+            return [Mesh(rank, {peer: sockets[peer, lane] for peer in peers}, watcher) for lane in _LANES]
 
         with undo:
             stage = together("create shared memory", partial(SharedBuffer, 2 * STAGE_BYTES, torch.uint8))
@@ -100,7 +98,7 @@ class ShmTransport:
             doors = share((door.address, door.secret))
             together("reach the other ranks on its host", reach_lower_ranks)
             mesh, bucket_mesh = together("admit the other ranks", admit_higher_ranks)
-            together("map the other ranks' memory", partial(stage.accept, mesh))
+            together("map the other ranks' memory", partial(stage.trade, mesh))
             undo.pop_all()
         return cls(mesh, bucket_mesh, stage)
 
