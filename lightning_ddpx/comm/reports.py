@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from types import FrameType
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _TORCH = f"{os.sep}torch{os.sep}"
+_AUTOGRAD = f"{_TORCH}autograd{os.sep}"
 _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
 
 
@@ -90,18 +92,43 @@ def find_lone_call(rank: int, answers: Mapping[int, Status]) -> tuple[int, str] 
     return None
 
 
-def main_frame() -> FrameType | None:
-    return sys._current_frames().get(threading.main_thread().ident or 0)
+def working_frames() -> list[FrameType]:
+    """For another thread to call: the main thread's frame, and during its backward those of autograd's threads.
+
+    On a GPU, backward runs in those. torch starts them, so unlike ours, tqdm's or a loader's they do not begin in
+    `threading`. They have a frame only while they run Python.
+    """
+    frames = sys._current_frames()
+    frames.pop(threading.get_ident())  # this frame would hold itself, and so every thread's tensors, until a collection
+    main = frames.pop(threading.main_thread().ident or 0, None)
+    if main is None:
+        return []
+    if not any(_AUTOGRAD in file for file in _files_of(main)):
+        return [main]
+    return [main, *(frame for frame in frames.values() if _files_of(frame)[-1] != threading.__file__)]
 
 
-def torch_collective(frame: FrameType | None) -> str | None:
-    """The blocking torch.distributed function that `frame` is inside."""
+def format_stacks(frames: Sequence[FrameType], limit: int) -> str:
+    return "In an autograd thread:\n".join("".join(traceback.format_stack(frame, limit)) for frame in frames)
+
+
+def torch_collective(frames: Iterable[FrameType]) -> str | None:
+    """The blocking torch.distributed function that one of `frames` is inside."""
+    return next(filter(None, map(_collective_at, frames)), None)
+
+
+def _collective_at(frame: FrameType | None) -> str | None:
     found = None
     while frame is not None and f"{_TORCH}distributed{os.sep}" in frame.f_code.co_filename:
         if frame.f_code.co_name.startswith(_BLOCKING):
             found = f"torch.distributed.{frame.f_code.co_name}"
         frame = frame.f_back
     return found
+
+
+def _files_of(frame: FrameType) -> list[str]:
+    """Of a stack, innermost first."""
+    return [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
 
 
 def call_site() -> str:

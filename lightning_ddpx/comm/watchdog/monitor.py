@@ -5,7 +5,6 @@ import logging
 import os
 import sys
 import time
-import traceback
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,9 +15,10 @@ from lightning_ddpx.comm.reports import (
     Status,
     describe_stall,
     find_lone_call,
-    main_frame,
+    format_stacks,
     name_ranks,
     torch_collective,
+    working_frames,
 )
 from lightning_ddpx.comm.transports.base import POLL_SECONDS
 from lightning_ddpx.comm.watchdog.aborting import Aborter
@@ -198,10 +198,9 @@ class Monitor:
         elif kind is _Notice.CLOSING and self._rank != 0:
             self._board.disconnect()
         elif kind is _Notice.ROLL_CALL:
-            frame = main_frame()
-            stack = "".join(traceback.format_stack(frame, limit=20))
-            progress, launched = self._team.progress(), self._aborter.launched
-            return Status(progress, self._is_waiting(), self.is_retired, torch_collective(frame), stack, launched)
+            frames, progress, launched = working_frames(), self._team.progress(), self._aborter.launched
+            stack = format_stacks(frames, limit=20)
+            return Status(progress, self._is_waiting(), self.is_retired, torch_collective(frames), stack, launched)
         return None
 
     def _tick(self) -> None:
@@ -225,12 +224,12 @@ class Monitor:
             self._end_process()
 
     def _end_process(self) -> NoReturn:
-        stack = "".join(traceback.format_stack(main_frame(), limit=8))
+        stack = format_stacks(working_frames(), limit=8)
         print(f"RankError: Rank {self._rank} is ended: {self._fault}\nIt was at:\n{stack}", file=sys.stderr, flush=True)
         os._exit(1)
 
     def _watch_torch_call(self) -> None:
-        call = torch_collective(main_frame())
+        call = torch_collective(working_frames())
         number = self._team.progress().torch_calls
         watched_number, start = self._torch_wait
         if call is None or number != watched_number:
