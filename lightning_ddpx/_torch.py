@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -183,6 +184,13 @@ def cuda_backend_of(group: dist.ProcessGroup) -> Any:
 def nccl_groups() -> list[dist.ProcessGroup]:
     """All that this process is a member of."""
     return [group for group in list(distributed_c10d._world.pg_map) if "nccl" in dist.get_backend_config(group)]
+
+
+def gloo_at(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
+    """A gloo backend that binds to `address`."""
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
 
 
 def timeout_of(group: dist.ProcessGroup) -> float | None:

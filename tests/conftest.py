@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from tests import simulator
+from tests.hosts import two_hosts
 from tests.programs import NO_SPARES
 from tests.ranks import Ranks
 from tests.rotation import mark_rotated_cases
@@ -88,6 +89,13 @@ def backend(request):
     if request.param == "shm" and sys.platform != "linux":
         pytest.skip("shared memory needs Linux")
     return request.param
+
+
+@pytest.fixture
+def hosts(monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    with two_hosts() as names:
+        yield names
 
 
 @pytest.fixture

@@ -63,14 +63,14 @@ def _be(command, log, file_limit, host):
     os.dup2(output, 2)
     resource.setrlimit(resource.RLIMIT_FSIZE, file_limit)
     if host is not None:
-        _enter_network_namespace(host)
+        enter_network_namespace(host)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     multiprocessing.set_start_method(None, force=True)  # or loader workers would each need a server of their own
     torch.set_num_threads(1)
     _run(*command)
 
 
-def _enter_network_namespace(name):
+def enter_network_namespace(name):
     with Path("/var/run/netns", name).open() as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
             raise OSError(ctypes.get_errno(), f"cannot enter the network namespace {name}")

@@ -4,12 +4,14 @@ import atexit
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
 from lightning_ddpx import _torch
+from lightning_ddpx.comm import addresses
 from lightning_ddpx.comm.meter import MeteredTransport
 from lightning_ddpx.comm.reports import RankError, call_site, name_ranks
 from lightning_ddpx.comm.transports.base import POLL_SECONDS, Link, Transport
@@ -34,7 +36,7 @@ class Connection:
         self._transports: dict[str, Transport] = {}
         self._closers: list[Callable[[], None]] = []
 
-        store, backends = _meet(team, group, backend, None if previous is None else previous.monitor)
+        store, backends, self._address = _meet(team, group, backend, None if previous is None else previous.monitor)
         if previous is not None:
             previous.close(store_stays=True)
         self.monitor: monitor.Monitor = monitor.Monitor(store, team)
@@ -91,7 +93,8 @@ class Connection:
     def _private_gloo(self, store: dist.Store, name: str) -> GlooTransport:
         # A group with unfinished work is never freed. Through a client of its own, it keeps no store's server alive.
         client = dist.PrefixStore(name, store.clone())  # type: ignore[attr-defined]
-        return GlooTransport(client, self._team.rank, self._team.size, self._team.timeout, self.monitor)
+        team = self._team
+        return GlooTransport(client, team.rank, team.size, team.timeout, self.monitor, self._address)
 
     def _attach_shm(self) -> None:
         if "shm" in self._transports or self.why_no_shm:
@@ -107,8 +110,8 @@ class Connection:
 
 def _meet(
     team: "Team", group: dist.ProcessGroup, backend: str, previous: monitor.Monitor | None
-) -> tuple[dist.Store, list[str]]:
-    """A fresh part of the group's store, and the backend that each rank asks for."""
+) -> tuple[dist.Store, list[str], str | None]:
+    """A fresh part of the group's store, the backend that each rank asks for, and this rank's address for gloo."""
     keys = [f"arrived/{rank}" for rank in range(team.size)]
     try:
         store = _torch.store_of(group)
@@ -116,22 +119,24 @@ def _meet(
         attempt = store.add(f"ddpx/{team.faults}/attempts/{team.rank}", 1)
         store = dist.PrefixStore(f"ddpx/{team.faults}/{attempt}", store)
         store.set(keys[team.rank], backend)
-        _wait_for_keys(team, store, keys, previous)
-        return store, [value.decode() for value in store.multi_get(keys)]
+        wait = partial(_wait_for_keys, team, store, previous)
+        wait(dict(enumerate(keys)))
+        backends = [value.decode() for value in store.multi_get(keys)]
+        return store, backends, addresses.choose_address(addresses.Meeting(store, team.rank, team.size, wait))
     except dist.DistError as error:
         raise RankError(f"Rank {team.rank} cannot meet the others in {call_site()}: {monitor.STORE_IS_GONE}") from error
 
 
-def _wait_for_keys(team: "Team", store: dist.Store, keys: list[str], previous: monitor.Monitor | None) -> None:
+def _wait_for_keys(team: "Team", store: dist.Store, previous: monitor.Monitor | None, keys: dict[int, str]) -> None:
     """gloo's own rendezvous would not say who is missing."""
 
     def missing() -> list[int]:
-        return [rank for rank, key in enumerate(keys) if not store.check([key])]
+        return [rank for rank, key in keys.items() if not store.check([key])]
 
     start = time.monotonic()
     report_at = min(monitor.REPORT_SECONDS, team.timeout)
     check_at = monitor.CHECK_SECONDS
-    while not store.check(keys):
+    while not store.check(list(keys.values())):
         seconds = time.monotonic() - start
         time.sleep(min(0.002 + seconds / 10, POLL_SECONDS))
         monitor.check_world(team)

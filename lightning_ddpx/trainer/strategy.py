@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
@@ -15,6 +16,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lightning_ddpx.comm.addresses import interface_for_default_group
 from lightning_ddpx.comm.groups import (
     ALONE,
     check_backend,
@@ -39,6 +41,8 @@ from lightning_ddpx.trainer.private.launchers import StrategyBase
 _ALONE_AFTER_FAILURE = (
     "The run has failed, so until it has ended, a reduce or gather on rank {rank} gives only that rank's own values."
 )
+# Added to torch's timeout. Ranks take seconds to start, and our own should come first, since its message says more.
+_START_SECONDS = 30
 _NAMES = {"ddpx": "popen", "ddpx_spawn": "spawn", "ddpx_fork": "fork", "ddpx_notebook": "fork"}
 
 
@@ -113,8 +117,7 @@ class DDPXStrategy(StrategyBase):
             checkpoint_io=checkpoint_io,
             precision_plugin=precision_plugin,
             process_group_backend=options.torch_backend(self.backend),
-            # Ranks take seconds to start, and our own timeout should come first, since its message says more.
-            timeout=timedelta(seconds=self.timeout + 30),
+            timeout=timedelta(seconds=self.timeout + _START_SECONDS),
             start_method=start_method,
         )
 
@@ -138,7 +141,7 @@ class DDPXStrategy(StrategyBase):
     def setup_distributed(self) -> None:
         renew_aborted_group()
         close_destroyed_teams()
-        with processes.ending_with_launcher():
+        with processes.ending_with_launcher(), self._reaching_other_hosts():
             super().setup_distributed()
 
     def setup_environment(self) -> None:
@@ -322,6 +325,16 @@ class DDPXStrategy(StrategyBase):
     def _was_interrupted(self) -> bool:
         trainer = trainer_of(self.lightning_module)
         return trainer is not None and trainer.interrupted
+
+    def _reaching_other_hosts(self) -> contextlib.AbstractContextManager[None]:
+        uses_gloo = self.process_group_backend == "gloo" or self.root_device.type == "cpu"
+        if self.num_nodes == 1 or not uses_gloo or dist.is_initialized():
+            return contextlib.nullcontext()
+        self.set_world_ranks()
+        cluster: Any = self.cluster_environment
+        return interface_for_default_group(
+            cluster.main_address, cluster.main_port, self.global_rank, self.world_size, self.timeout + _START_SECONDS
+        )
 
     def _check_interval(self) -> int | None:
         may_drift = self.grad_sync == "no_sync" and not self.check_replicas_every_n_steps

@@ -25,7 +25,8 @@ class Launch(contextlib.AbstractContextManager):
     def __init__(self, folder, host=None, python=(), environment=None, **settings):
         self.folder, self.log = folder, folder / f"output {len(list(folder.glob('output *')))}"
         arguments = [*python, "-m", "tests.trainer.script", folder, json.dumps(settings)]
-        variables = {"MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+        variables = {"MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
+        variables |= {"GLOO_SOCKET_IFNAME": "lo"} if host is None else {}
         variables |= environment or {}
         if NO_SPARES not in os.environ:
             self.process = Program(arguments, ROOT, self.log, variables, host)

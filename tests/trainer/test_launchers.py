@@ -1,7 +1,5 @@
 import contextlib
-import os
-import shutil
-import subprocess
+import re
 import sys
 
 import pytest
@@ -9,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_ddpx import DistEmbedding
+from tests.hosts import ip
 from tests.oracles import assert_same
 from tests.ranks import free_port
 from tests.trainer.jobs import Regression, in_batches, train_alone
@@ -82,29 +81,8 @@ def test_a_killed_rank_is_named_where_no_launcher_watches(tmp_path):
             assert task.ends_within(120) != 0 and "rank 2 has exited" in task.output, task.output
 
 
-def ip(*arguments):
-    subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-
-@pytest.fixture
-def hosts():
-    """Two network namespaces, joined by a link and to nothing else."""
-    if shutil.which("ip") is None:
-        pytest.skip("making network namespaces needs the `ip` command, from iproute2")
-    names = [f"ddpx-{os.getpid()}-{number}" for number in range(2)]
-    with contextlib.ExitStack() as undo:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                undo.callback(ip, "netns", "delete", name)
-            ip("link", "add", "wire", "netns", names[0], "type", "veth", "peer", "wire", "netns", names[1])
-        except subprocess.CalledProcessError as error:
-            pytest.skip(f"network namespaces cannot be made here: {error.stderr.decode().strip()}")
-        for number, name in enumerate(names, start=1):
-            ip("-n", name, "address", "add", f"10.77.0.{number}/24", "dev", "wire")
-            ip("-n", name, "link", "set", "wire", "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        yield names
+# As on Debian, where a host's own name is loopback there. Nor has this machine's name any other address in a namespace.
+MASTER_ADDRESSES = ["127.0.1.1", "10.77.0.1"]
 
 
 def on_hosts(stack, hosts, folder, **settings):
@@ -117,10 +95,9 @@ def on_hosts(stack, hosts, folder, **settings):
                     *TORCHRUN,
                     "--nnodes=2",
                     f"--node-rank={number}",
-                    "--master-addr=10.77.0.1",
+                    f"--master-addr={MASTER_ADDRESSES[number]}",
                     "--master-port=29500",
                 ],
-                environment={"GLOO_SOCKET_IFNAME": "wire"},
                 num_nodes=2,
                 **settings,
             )
@@ -135,6 +112,29 @@ def test_two_hosts_of_two_ranks_train_as_one_process(hosts, tmp_path):
         assert [job.ends_within(180) for job in jobs] == [0, 0], jobs[0].output
         assert "backend=gloo" in jobs[0].output
     assert_trained(tmp_path, range(4))
+
+
+def under_lightnings_launcher(stack, hosts, folder, **variables):
+    jobs = []
+    for number, name in enumerate(hosts):
+        place = {"NODE_RANK": str(number), "MASTER_ADDR": MASTER_ADDRESSES[number], "MASTER_PORT": "29500"}
+        jobs.append(stack.enter_context(Launch(folder, name, environment=place | variables, num_nodes=2)))
+    return jobs
+
+
+def test_two_hosts_train_under_lightnings_launcher(hosts, tmp_path):
+    with contextlib.ExitStack() as stack:
+        jobs = under_lightnings_launcher(stack, hosts, tmp_path)
+        assert [job.ends_within(180) for job in jobs] == [0, 0], jobs[0].output
+    assert_trained(tmp_path, range(4))
+
+
+def test_hosts_that_cannot_connect_say_so_at_once(hosts, tmp_path):
+    with contextlib.ExitStack() as stack:
+        for number, job in enumerate(under_lightnings_launcher(stack, hosts, tmp_path, GLOO_SOCKET_IFNAME="lo")):
+            assert job.ends_within(60) != 0
+            assert re.search(rf"Rank ({2 * number}|{2 * number + 1}) cannot connect", job.output), job.output
+            assert "rank 2, with GLOO_SOCKET_IFNAME=lo, was tried at 127.0.0.1" in job.output
 
 
 def test_cutting_the_link_ends_both_hosts_jobs_at_the_timeout(hosts, tmp_path):

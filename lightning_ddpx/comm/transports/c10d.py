@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import AllgatherOptions
 
-from lightning_ddpx._torch import ALL_GATHER_FLAT, REDUCE_SCATTER_FLAT, cuda_backend_of
+from lightning_ddpx._torch import ALL_GATHER_FLAT, REDUCE_SCATTER_FLAT, cuda_backend_of, gloo_at
 from lightning_ddpx.comm.transports.base import (
     POLL_SECONDS,
     FlatBuffer,
@@ -163,8 +163,12 @@ class GlooTransport(_TorchTransport):
 
     name = "gloo"
 
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, watcher: Watcher) -> None:
-        super().__init__(dist.ProcessGroupGloo(store, rank, size, timedelta(seconds=timeout)))
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: float, watcher: Watcher, address: str | None
+    ) -> None:
+        """Without an `address` to bind to, torch chooses one."""
+        make = dist.ProcessGroupGloo if address is None else partial(gloo_at, address)
+        super().__init__(make(store, rank, size, timedelta(seconds=timeout)))
         self._watcher = watcher
         self._unfinished = 0
         self._may_spin = has_cores_for(size)
