@@ -12,6 +12,8 @@ from types import FrameType
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _TORCH = f"{os.sep}torch{os.sep}"
 _AUTOGRAD = f"{_TORCH}autograd{os.sep}"
+_DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
+_KERNEL = str(Path(__file__).with_name("foreign.py"))
 _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
 
 
@@ -118,8 +120,13 @@ def torch_collective(frames: Iterable[FrameType]) -> str | None:
 
 
 def _collective_at(frame: FrameType | None) -> str | None:
+    # The wait may lie further in: in our kernel, or in a backend that is written in Python.
+    while frame is not None and _DISTRIBUTED not in (file := frame.f_code.co_filename):
+        if file.startswith(_PACKAGE) and file != _KERNEL:
+            return None  # a wait of our own, such as the round that comes before the user's call
+        frame = frame.f_back
     found = None
-    while frame is not None and f"{_TORCH}distributed{os.sep}" in frame.f_code.co_filename:
+    while frame is not None and _DISTRIBUTED in frame.f_code.co_filename:
         if frame.f_code.co_name.startswith(_BLOCKING):
             found = f"torch.distributed.{frame.f_code.co_name}"
         frame = frame.f_back

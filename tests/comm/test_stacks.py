@@ -1,6 +1,7 @@
 """On a GPU, backward runs in threads that torch starts. One from `_thread` looks the same to Python."""
 
 import _thread
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,8 +11,10 @@ import torch
 import torch.distributed as dist
 
 from lightning_ddpx import RankError, all_gather_with_grad
+from lightning_ddpx.comm.agree import attempt
+from lightning_ddpx.comm.foreign import watching
 from lightning_ddpx.comm.groups import connect
-from lightning_ddpx.comm.reports import format_stacks, working_frames
+from lightning_ddpx.comm.reports import format_stacks, torch_collective, working_frames
 from lightning_ddpx.comm.watchdog import monitor
 from tests.ranks import Ranks, rank
 
@@ -48,6 +51,22 @@ def test_a_report_shows_torchs_threads_during_backward_and_no_others():
     main, autograd = reports[0].split("In an autograd thread:\n")
     assert "in in_backward" in main and "in slow_hook" in autograd
     assert "in progress_bar" not in reports[0] and "in slow_hook" not in reports[1]
+
+
+def look_from_inside_a_call():
+    seen = []
+
+    def look():
+        seen.append(torch_collective([sys._getframe()]))
+
+    for watcher in (lambda _: look(), lambda _: attempt(look, print)):  # `attempt` stands for any code of ours
+        with watching(watcher):
+            dist.all_reduce(torch.ones(1))
+    return seen
+
+
+def test_a_call_is_found_below_python_code_unless_that_is_ours(ranks):
+    assert ranks(2).run(look_from_inside_a_call) == [["torch.distributed.all_reduce", None]] * 2
 
 
 def lone_hook():
