@@ -34,7 +34,7 @@ class PairLoss(nn.Module):
         """Calls `local_sum(pairs, scale, *scalars)`, and divides its sum over the ranks by the number of pairs."""
         pairs = Pairs(type(self).__name__, find_team(), *views)
         device = pairs.a.device
-        # Half precision cannot hold logits of 100 to better than 0.25, so autocast is off.
+        # Half precision cannot hold logits of 100 to better than 0.25, so autocast is off. `pairs` has noted it.
         with torch.autocast(device.type, enabled=False):
             own = torch.stack(
                 [one.to(device, pairs.dtype) for one in (_Bounded.apply(self.logit_scale, self._limit), *scalars)]

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from lightning_ddpx.contrastive.base import PairLoss
-from lightning_ddpx.contrastive.kernels import log_sum_exp, softplus
+from lightning_ddpx.contrastive.kernels import log_sum_exp, log_sum_exp_by_row
 from lightning_ddpx.contrastive.pairs import Pairs
+from lightning_ddpx.contrastive.precision import softplus
 
 
 class ClipLoss(PairLoss):
@@ -28,11 +29,11 @@ class ClipLoss(PairLoss):
 
 
 def _local_sum(pairs: Pairs, scale: Tensor) -> Tensor:
-    rows = pairs.a * scale
-    positive = (rows * pairs.b).sum(1)
-    by_row, by_column = log_sum_exp(rows, pairs.columns(pairs.b), pairs.ids, scale.detach())
+    rows, bound, precision = pairs.a * scale, scale.detach(), pairs.precision
+    positive = precision.dot(rows, pairs.b)
+    by_row, by_column = log_sum_exp(rows, pairs.columns(pairs.b), pairs.ids, bound, precision)
     by_column = pairs.own(pairs.log_sum(by_column))
     if pairs.negatives is not None:
-        by_row = torch.logaddexp(by_row, log_sum_exp(rows, pairs.negatives, None, scale.detach())[0])
+        by_row = torch.logaddexp(by_row, log_sum_exp_by_row(rows, pairs.negatives, None, bound, precision))
     # The cross-entropy as log(1 + negatives / positive), which stays accurate when it is tiny.
     return (softplus(by_row - positive) + softplus(by_column - positive)).sum() / 2

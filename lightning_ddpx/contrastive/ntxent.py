@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from lightning_ddpx.contrastive.base import PairLoss
-from lightning_ddpx.contrastive.kernels import log_sum_exp, softplus
+from lightning_ddpx.contrastive.kernels import log_sum_exp_by_row
 from lightning_ddpx.contrastive.pairs import Pairs
-from lightning_ddpx.contrastive.tiles import Ids
+from lightning_ddpx.contrastive.precision import softplus
 
 
 class NTXentLoss(PairLoss):
@@ -27,7 +27,7 @@ class NTXentLoss(PairLoss):
 
 def _local_sum(pairs: Pairs, scale: Tensor) -> Tensor:
     both = torch.stack([pairs.a, pairs.b], dim=1)  # [rows, 2, width]: partners lie side by side, so ids stay sorted
-    ids = Ids(*(side[:, None].expand(-1, 2).flatten() for side in pairs.ids))
-    by_row, _ = log_sum_exp(both.flatten(0, 1) * scale, pairs.columns(both).flatten(0, 1), ids, scale.detach())
-    positive = (pairs.a * pairs.b).sum(1, keepdim=True) * scale
+    rows, columns = both * scale, pairs.columns(both).flatten(0, 1)
+    by_row = log_sum_exp_by_row(rows.flatten(0, 1), columns, pairs.ids.repeated(2), scale.detach(), pairs.precision)
+    positive = pairs.precision.dot(rows, both.flip(1))
     return softplus(by_row.view(-1, 2) - positive).sum() / 2

@@ -10,7 +10,8 @@ from lightning_ddpx.comm.calls import Answers, Call, Filler, StandIn
 from lightning_ddpx.comm.collectives import TensorCall, all_gather, all_reduce, combine, gather_rows
 from lightning_ddpx.comm.gather import add_up, average_gradient, gather
 from lightning_ddpx.comm.team import Team
-from lightning_ddpx.contrastive.tiles import Ids
+from lightning_ddpx.contrastive.precision import Precision
+from lightning_ddpx.contrastive.tiles import Diagonal, Ids
 
 _NO_SHAPE = (0, 0)  # of a metric that saw nothing on its rank
 
@@ -65,14 +66,15 @@ class Pairs:
         self._order: Tensor | None = None  # of all ranks' rows, each rank's sorted already
         if any(views.has_groups for views in everyones):
             groups = torch.empty(0) if groups is None else groups[:count]
-            groups, order = groups.to(a.device, torch.int64).sort(stable=True)
+            groups, order = groups.to(a.device, torch.int64, non_blocking=a.is_cuda).sort(stable=True)
             a, b = a[order], b[order]
             all_groups, self._order = all_gather(team, _GROUPS, groups).sort(stable=True)
             self.ids = Ids(groups, all_groups)
         else:
             numbers = torch.arange(self.total, device=a.device)
-            self.ids = Ids(numbers[self._own], numbers)
+            self.ids = Ids(numbers[self._own], numbers, Diagonal(start))
         self.a, self.b = normalize(a.to(self.dtype)), normalize(b.to(self.dtype))
+        self.precision = Precision.asked_for(self.a)
 
         self.negatives: Tensor | None = None
         if any(views.has_negatives for views in everyones):

@@ -9,8 +9,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_ddpx.comm.groups import ALONE, find_team
-from lightning_ddpx.contrastive.kernels import log_sum_exp
+from lightning_ddpx.contrastive.kernels import log_sum_exp_by_row
 from lightning_ddpx.contrastive.pairs import Pairs, find_problem
+from lightning_ddpx.contrastive.precision import Precision, may_round_products
 from lightning_ddpx.contrastive.tiles import tiles
 
 
@@ -82,17 +83,19 @@ class RetrievalMetrics(Metric):
 
 def _places(pairs: Pairs, columns: Tensor) -> tuple[Tensor, Tensor]:
     """The place, from 1, at which each of this rank's rows of `a`, and of `b`, finds its partner."""
+    rows, columns = _unroundable(pairs.a), _unroundable(columns)
     # Equal products can differ in their last bits, with their position in a tile. Those are ties too.
-    to_beat = (pairs.a * pairs.b).sum(1) - 16 * torch.finfo(pairs.dtype).eps
+    to_beat = (rows * pairs.b).sum(1) - 16 * torch.finfo(pairs.dtype).eps
+    to_beat = to_beat.to(pairs.dtype)  # ranks may differ in their settings, but not in what they send
     to_beat_by_column = pairs.columns(to_beat)
-    by_row, by_column = (torch.zeros(len(side), dtype=torch.long, device=side.device) for side in (pairs.a, columns))
-    for tile in tiles(pairs.a, columns, pairs.ids):
+    by_row, by_column = (torch.zeros(len(side), dtype=torch.long, device=side.device) for side in (rows, columns))
+    for tile in tiles(rows, columns, pairs.ids):
         for counts, bar, dim in (
             (by_row[tile.rows], to_beat[tile.rows, None], 1),
             (by_column[tile.columns], to_beat_by_column[tile.columns], 0),
         ):
             beaten = tile.values < bar  # never true of NaN, which so counts against the model
-            counts += beaten.shape[dim] - (beaten if tile.excluded is None else beaten | tile.excluded).sum(dim)
+            counts += beaten.shape[dim] - tile.fill_excluded(True, beaten).sum(dim)
     return by_row + 1, pairs.own(pairs.sum(by_column)) + 1
 
 
@@ -102,7 +105,13 @@ def _uniformity(pairs: Pairs, rows: Tensor, columns: Tensor) -> Tensor:
         lengths = -2 * side.square().sum(1, keepdim=True)
         return torch.cat([2 * side, *[lengths, torch.ones_like(lengths)][:: 1 if first else -1]], dim=1)
 
-    by_row, _ = log_sum_exp(widen(rows, True), widen(columns, False), pairs.ids, bound=8.0)
+    rows, columns = _unroundable(widen(rows, True)), _unroundable(widen(columns, False))
+    by_row = log_sum_exp_by_row(rows, columns, pairs.ids, 8.0, Precision.FULL).to(pairs.dtype)
     count = pairs.total**2 - int(pairs.ids.columns.unique_consecutive(return_counts=True)[1].square().sum())
     total = pairs.sum(by_row.exp().sum())
     return (total / count).log() if count else torch.full_like(total, math.nan)
+
+
+def _unroundable(rows: Tensor) -> Tensor:
+    """TF32 would turn ties into wins. Its settings are shared by all threads, so they stay, and float64 evades them."""
+    return rows.double() if may_round_products(rows) else rows

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ddpx.contrastive.base import PairLoss
-from lightning_ddpx.contrastive.kernels import softplus, softplus_sum
+from lightning_ddpx.contrastive.kernels import softplus_sum
 from lightning_ddpx.contrastive.pairs import Pairs
+from lightning_ddpx.contrastive.precision import softplus
 
 
 class SigLipLoss(PairLoss):
@@ -31,5 +32,5 @@ class SigLipLoss(PairLoss):
 
 def _local_sum(pairs: Pairs, scale: Tensor, bias: Tensor) -> Tensor:
     rows = pairs.a * scale
-    positive = (rows * pairs.b).sum(1) + bias
-    return softplus(-positive).sum() + softplus_sum(rows, pairs.columns(pairs.b), pairs.ids, bias)
+    positive = pairs.precision.dot(rows, pairs.b) + bias
+    return softplus(-positive).sum() + softplus_sum(rows, pairs.columns(pairs.b), pairs.ids, bias, pairs.precision)
