@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from lightning_ddpx import RetrievalMetrics
+from tests.contrastive import settings
 from tests.contrastive.test_losses import draw_groups, small_tiles
 from tests.oracles import assert_same, randn, retrieval, share
 from tests.ranks import rank
@@ -35,6 +36,31 @@ def test_a_collapsed_encoder_comes_last(row):
     scores = metric.compute()
     assert scores["recall_at_10"] == 0 and scores["mrr"].item() == pytest.approx(1 / 700)
     assert row.isnan().any() or abs(scores["uniformity"]) < 1e-5
+
+
+def scores_of_near_ties(device):
+    """A collapsed encoder's scores, and those of one whose rows differ by less than TF32 can see."""
+    results = []
+    for seed, spread in enumerate([0, 0, 0, 0.02]):
+        a, b = (randn(128, seed=seed) + spread * randn(64, 128, seed=side) for side in (10, 11))
+        (metric := RetrievalMetrics()).update(a.float().to(device), b.float().to(device))
+        with torch.autocast(device, torch.bfloat16):
+            results.append({name: score.cpu() for name, score in metric.compute().items()})
+    return results
+
+
+def check_scores_under(setting, device):
+    want = scores_of_near_ties(device)
+    with settings.rounding(setting):
+        got = scores_of_near_ties(device)
+    assert [scores["recall_at_10"] for scores in got[:3]] == [0, 0, 0]
+    assert_same(got[:3], want[:3], 5e-6)
+    assert_same(got[3], want[3], 1e-3)  # float32 itself may move a place or two
+
+
+@pytest.mark.parametrize("setting", settings.named("medium", "newer, for the CPU"))
+def test_scores_do_not_depend_on_the_precision_of_products(setting):
+    check_scores_under(setting, "cpu")  # only a processor with bfloat16 takes the offer
 
 
 def test_calling_it_scores_the_batch_and_reset_forgets():
