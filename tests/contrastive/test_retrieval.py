@@ -1,3 +1,6 @@
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
@@ -49,9 +52,19 @@ def scores_of_near_ties(device):
     return results
 
 
+def bfloat16_products():
+    """Few processors take up the offer to round."""
+    exact = torch.mm
+
+    def rounded(*operands, **options):
+        return exact(*(one.bfloat16().float() if one.dtype == torch.float32 else one for one in operands), **options)
+
+    return mock.patch("torch.mm", rounded)
+
+
 def check_scores_under(setting, device):
     want = scores_of_near_ties(device)
-    with settings.rounding(setting):
+    with settings.rounding(setting), bfloat16_products() if device == "cpu" else contextlib.nullcontext():
         got = scores_of_near_ties(device)
     assert [scores["recall_at_10"] for scores in got[:3]] == [0, 0, 0]
     assert_same(got[:3], want[:3], 5e-6)
@@ -60,7 +73,7 @@ def check_scores_under(setting, device):
 
 @pytest.mark.parametrize("setting", settings.named("medium", "newer, for the CPU"))
 def test_scores_do_not_depend_on_the_precision_of_products(setting):
-    check_scores_under(setting, "cpu")  # only a processor with bfloat16 takes the offer
+    check_scores_under(setting, "cpu")
 
 
 def test_calling_it_scores_the_batch_and_reset_forgets():

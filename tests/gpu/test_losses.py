@@ -105,6 +105,16 @@ def test_autocast_is_as_close_to_float64_as_the_dense_loss_in_bfloat16(gpus, kin
     gpus(1).run(compare_errors, kind, case, temperature, extras)
 
 
+def coldest_errors(kind):
+    return errors(ours, kind, 2e-5, batch_of(kind, "random", True), torch.bfloat16)
+
+
+@pytest.mark.parametrize("kind", LOSSES)
+def test_autocast_reaches_a_temperature_of_2e_minus_5(gpus, kind):
+    found, sizes = gpus(1).run(coldest_errors, kind)[0].T
+    assert (found < 0.2 * sizes).all()  # a rounding can change which negative is the hardest
+
+
 def tiny_sigmoids(loss_scale):
     """Only the negatives have a gradient, and each is below the least number of float16."""
     a = randn(40, 64)
