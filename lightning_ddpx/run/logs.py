@@ -168,4 +168,4 @@ def _merge(entry: Entry, parts: dict[int, tuple[Tensor, float]]) -> Tensor:
     if entry.reduction != "mean" or len(set(weights)) == 1:
         return getattr(values, entry.reduction)().to(entry.dtype)
     factors = torch.tensor(weights, dtype=values.dtype).to(values.device, non_blocking=True)
-    return (values @ factors / sum(weights)).to(entry.dtype)
+    return ((values * factors).sum() / sum(weights)).to(entry.dtype)

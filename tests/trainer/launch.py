@@ -22,14 +22,14 @@ ROOT = Path(__file__).parent.parent.parent
 class Launch(contextlib.AbstractContextManager):
     """`python` goes before the script's name, and `host` is a network namespace."""
 
-    def __init__(self, folder, host=None, python=(), environment=None, **settings):
+    def __init__(self, folder, host=None, python=(), environment=None, simulated=False, **settings):
         self.folder, self.log = folder, folder / f"output {len(list(folder.glob('output *')))}"
         arguments = [*python, "-m", "tests.trainer.script", folder, json.dumps(settings)]
         variables = {"MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
         variables |= {"GLOO_SOCKET_IFNAME": "lo"} if host is None else {}
         variables |= environment or {}
-        if NO_SPARES not in os.environ:
-            self.process = Program(arguments, ROOT, self.log, variables, host)
+        if simulated or NO_SPARES not in os.environ:
+            self.process = Program(arguments, ROOT, self.log, variables, host, simulated)
             return
         before = [] if host is None else ["ip", "netns", "exec", host]
         with self.log.open("w") as log:
@@ -83,6 +83,25 @@ class Launch(contextlib.AbstractContextManager):
                 if ours and state != "Z":
                     found.append(int(folder.name))
         return found
+
+
+def slurm_tasks(stack, folder, size, **settings):
+    common = {
+        "NTASKS": size,
+        "NTASKS_PER_NODE": size,
+        "JOB_NAME": "job",
+        "JOB_ID": 1,
+        "NODEID": 0,
+        "NODELIST": "localhost",
+    }
+    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    tasks = []
+    for rank in range(size):
+        variables = {
+            f"SLURM_{name}": str(value) for name, value in (common | {"PROCID": rank, "LOCALID": rank}).items()
+        }
+        tasks.append(stack.enter_context(Launch(folder, environment=variables | address, devices=size, **settings)))
+    return tasks
 
 
 def assert_trained(folder, ranks):

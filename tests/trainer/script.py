@@ -48,6 +48,12 @@ class Job(Regression):
     def dawdle(self):
         time.sleep(7)
 
+    def explode_in_backward(self):
+        self.head.weight.register_hook(lambda _: self.explode())
+
+    def block_in_backward(self):
+        self.body[0].weight.register_hook(lambda _: torch.cuda.synchronize())
+
     def lone_barrier(self):
         dist.barrier()
 
@@ -82,9 +88,10 @@ def main(
     devices=2,
     num_nodes=1,
     max_epochs=2,
+    accelerator="cpu",
 ):
     strategy = strategy if isinstance(strategy, str) else DDPXStrategy(**strategy or {})
-    job = trainer(strategy, devices=devices, num_nodes=num_nodes, max_epochs=max_epochs)
+    job = trainer(strategy, accelerator=accelerator, devices=devices, num_nodes=num_nodes, max_epochs=max_epochs)
     job.callbacks += [OnExceptionCheckpoint(folder)] if save else []
     model = (TableJob if table else Job)(folder, faults or {}, pause)
     job.fit(model, DataLoader(range(24), batch_size=12 // (devices * num_nodes)))

@@ -11,7 +11,7 @@ from tests.hosts import ip
 from tests.oracles import assert_same
 from tests.ranks import free_port
 from tests.trainer.jobs import Regression, in_batches, train_alone
-from tests.trainer.launch import Launch, assert_trained
+from tests.trainer.launch import Launch, assert_trained, slurm_tasks
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -47,25 +47,6 @@ def test_torchrun(tmp_path):
     with Launch(tmp_path, python=[*TORCHRUN, f"--master-port={free_port()}"]) as job:
         assert job.ends_within(120) == 0, job.output
     assert_trained(tmp_path, [0, 1])
-
-
-def slurm_tasks(stack, folder, size, **settings):
-    common = {
-        "NTASKS": size,
-        "NTASKS_PER_NODE": size,
-        "JOB_NAME": "job",
-        "JOB_ID": 1,
-        "NODEID": 0,
-        "NODELIST": "localhost",
-    }
-    address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    tasks = []
-    for rank in range(size):
-        variables = {
-            f"SLURM_{name}": str(value) for name, value in (common | {"PROCID": rank, "LOCALID": rank}).items()
-        }
-        tasks.append(stack.enter_context(Launch(folder, environment=variables | address, devices=size, **settings)))
-    return tasks
 
 
 def test_slurm(tmp_path):

@@ -1,5 +1,6 @@
 """Sharded tables and sharded optimizers under the Trainer."""
 
+import math
 import os
 import sys
 import time
@@ -415,7 +416,7 @@ def test_the_profiler_names_the_slow_rank_and_its_cause(ranks, clock_file):
     verdict, (first, second), keys, events = ranks(2).run(profile, clock_file)[0]
     assert "rank 1 is the slowest" in verdict and "Data loading holds the run back" in verdict
     assert first["wait_ms"] > 50 and 101 > second["data_ms"] > 100
-    assert first["sent_bytes"] == sum(one.nbytes for one in Validated().parameters())
+    assert first["sent_bytes"] == sum(math.ceil(one.nbytes / 16) * 16 for one in Validated().parameters())
     assert {"profile/compute_ms", "profile/sync_ms"} <= keys and "ddpx: pack bucket 0" in events
 
 
