@@ -48,7 +48,7 @@ def test_a_report_shows_torchs_threads_during_backward_and_no_others():
         report()
     finally:
         done.set()
-    main, autograd = reports[0].split("In an autograd thread:\n")
+    main, autograd = reports[0].split("In an autograd thread:\n", 1)  # xdist has such a thread too
     assert "in in_backward" in main and "in slow_hook" in autograd
     assert "in progress_bar" not in reports[0] and "in slow_hook" not in reports[1]
 

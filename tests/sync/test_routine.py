@@ -1,4 +1,4 @@
-"""Synchronised batch norm's calls need no round once they repeat. Ranks that leave that routine stay right, or raise."""
+"""Synchronised batch norm's calls need no round once they repeat. Ranks that leave the routine stay right or raise."""
 
 import contextlib
 import gc
@@ -189,6 +189,5 @@ def train_with_a_penalty_alone():
 
 @pytest.mark.parametrize("counts", [(3, 4), (0, 5, 2)])
 def test_a_gradient_penalty_is_that_of_one_process(ranks, counts):
-    assert_same(
-        ranks(len(counts)).run(train_with_a_penalty, counts), [train_with_a_penalty_alone()] * len(counts), 1e-7
-    )
+    want = train_with_a_penalty_alone()
+    assert_same(ranks(len(counts)).run(train_with_a_penalty, counts), [want] * len(counts), 1e-7)
