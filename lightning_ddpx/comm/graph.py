@@ -1,5 +1,6 @@
 """Reads autograd's graph, and keeps a backward that communicates on one thread."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -20,10 +21,16 @@ def walk_back(tensors: Iterable[Tensor]) -> Iterator[tuple[Any, tuple[tuple[Any,
         yield node, edges
 
 
+@functools.cache
+def has_gpus() -> bool:
+    """Unlike `is_available`, counting them leaves a process free to fork ranks that use CUDA."""
+    return torch.cuda.device_count() > 0
+
+
 def keep_backward_on_one_thread() -> None:
     """For a graph that communicates from host tensors. It holds for this thread, until the run ends if there is one.
 
     Autograd runs the host's nodes beside each GPU's, so their calls would interleave differently on each rank.
     """
-    if torch.autograd.is_multithreading_enabled() and torch.cuda.device_count():
+    if torch.autograd.is_multithreading_enabled() and has_gpus():
         torch.autograd.set_multithreading_enabled(False)

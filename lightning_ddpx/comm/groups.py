@@ -91,7 +91,7 @@ def renew_aborted_group() -> None:
     team = world_team()
     if not team.faults or team.run is not None or "nccl" not in dist.get_backend_config():
         return
-    if any(team.exchange(_ABORTED, team.has_aborted).values()):
+    if any(team.exchange(_ABORTED, team.abort is not None).values()):
         # Under a new prefix, or a rank could read the old group's address.
         store, backend = dist.PrefixStore("renewed", store_of(dist.group.WORLD)), dist.get_backend()  # type: ignore[arg-type]
         dist.destroy_process_group()

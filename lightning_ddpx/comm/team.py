@@ -19,6 +19,7 @@ from lightning_ddpx.comm.reports import Progress, SubgroupProgress
 from lightning_ddpx.comm.step import StepState
 from lightning_ddpx.comm.transports.base import POLL_SECONDS, Link, Transport
 from lightning_ddpx.comm.transports.local import LocalTransport
+from lightning_ddpx.comm.watchdog.aborting import Abort
 from lightning_ddpx.comm.watchdog.monitor import CLOSING_SECONDS, Monitor
 
 T = TypeVar("T")
@@ -33,6 +34,8 @@ class Run(Protocol):
 
     backend: str
     timeout: float
+    device: torch.device
+    last_update: torch.Event | None  # marks the end of the optimizer's last step on a GPU
 
     @property
     def terminated_at(self) -> float | None: ...
@@ -71,7 +74,7 @@ class Team:
         self._overlapping: Reducer | None = None
         # Only the world has any of these.
         self._faults = 0
-        self._has_aborted = False
+        self._abort: Abort | None = None
         self._requesters: weakref.WeakSet[object] = weakref.WeakSet()
         self._subgroups: dict[str, Team] = {}
         self._runs: list[Run] = []
@@ -216,12 +219,12 @@ class Team:
         return self.world._faults
 
     @property
-    def has_aborted(self) -> bool:
-        """Whether this rank has aborted NCCL after a fault."""
-        return self._has_aborted
+    def abort(self) -> Abort | None:
+        """None unless this rank has aborted NCCL after a fault."""
+        return self._abort
 
-    def note_abort(self) -> None:
-        self._has_aborted = True
+    def note_abort(self, abort: Abort) -> None:
+        self._abort = abort
 
     @property
     def monitor(self) -> Monitor | None:

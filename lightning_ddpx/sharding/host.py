@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_ddpx._torch import make_scalers_wait_for_host_copies
+from lightning_ddpx.comm.graph import has_gpus
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
@@ -26,7 +27,7 @@ def guard_loss_scale() -> None:
 
     Called when a host table is first used, so that a process without one is left as it is.
     """
-    if torch.cuda.device_count():
+    if has_gpus():
         make_scalers_wait_for_host_copies()
         register_optimizer_step_pre_hook(torch.compiler.disable(_fetch_scale))
 

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ddpx._torch import tree_map_only
+from lightning_ddpx.comm.watchdog.aborting import Abort
 from lightning_ddpx.run.patches import wrapped
 from lightning_ddpx.run.shards import Shards
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
@@ -44,7 +45,10 @@ def save_together(run: "Run", shard_optimizer: bool, save: Callable[..., None], 
     if is_split(run.trainer.lightning_module, shard_optimizer):
         rank_zero_warn("No checkpoint is written: it needs every rank's share, and a rank has failed.")
         return
-    if run.team.has_aborted and synchronized_statistics(run.trainer.lightning_module):
+    if run.team.abort is Abort.IN_UPDATE:
+        rank_zero_warn("No checkpoint is written: NCCL was aborted before the GPU had updated the weights.")
+        return
+    if run.team.abort is not None and synchronized_statistics(run.trainer.lightning_module):
         rank_zero_warn("NCCL was aborted, so the last step may have damaged this checkpoint's batch norm statistics.")
     save(*args, **kwargs)
     run.outlive_rank_zero()

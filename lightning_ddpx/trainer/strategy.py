@@ -229,7 +229,9 @@ class DDPXStrategy(StrategyBase):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         self._scope.shards.adopt(optimizer)  # a callback may have replaced the optimizers
         closure = self._scope.lockstep.closure_for(optimizer, closure, self._module.automatic_optimization)
-        return super().optimizer_step(optimizer, closure, model, **kwargs)
+        result = super().optimizer_step(optimizer, closure, model, **kwargs)
+        self._scope.note_update()
+        return result
 
     def on_train_end(self) -> None:
         self._scope.shards.check_replicas()

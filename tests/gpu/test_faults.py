@@ -3,12 +3,13 @@
 import contextlib
 import logging.handlers
 import time
+import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 
 from lightning_ddpx.comm.watchdog import monitor
 from tests.gpu.test_order import TINY, Halfway
@@ -53,6 +54,46 @@ def test_ranks_that_fail_at_one_point_keep_their_group(gpus):
     for _, logged, kept_group, weights in gpus(2).run(fail_and_fit_again, [0, 1]):
         assert kept_group and "aborts" not in logged
         assert_same(weights, train_alone(Regression(0), steps_of(deal((4, 4)))))
+
+
+def fail_and_save(folder, has_batch_norm, gpu_is_stuck):
+    def run_out_of_memory(gradient):
+        if model.global_step == 2 and rank():
+            raise torch.OutOfMemoryError("no room")
+        return gradient
+
+    model = Regression(norm=has_batch_norm)
+    model.body[0].weight.register_hook(run_out_of_memory)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(monitor, "GRACE_SECONDS", 2.0))
+        if gpu_is_stuck:  # the simulator finishes every kernel at once
+            stack.enter_context(mock.patch("torch.Event", lambda _: mock.Mock(synchronize=lambda: time.sleep(9))))
+        caught = stack.enter_context(warnings.catch_warnings(record=True))
+        warnings.simplefilter("always")
+        job = trainer(
+            TINY,
+            accelerator="cuda",
+            sync_batchnorm=True,
+            callbacks=OnExceptionCheckpoint(folder),
+            enable_checkpointing=True,
+            default_root_dir=folder,
+        )
+        with pytest.raises(RuntimeError, match="no room"):
+            job.fit(model, own(deal((4, 4))))
+    trainer(accelerator="cuda").fit(Regression(), own(deal((1, 1))))  # later tests need a group
+    return [str(one.message) for one in caught if "NCCL was aborted" in str(one.message)]
+
+
+def test_a_checkpoint_after_an_abort_holds_the_last_steps_weights(gpus, tmp_path):
+    assert gpus(2).run(fail_and_save, tmp_path, False, False) == [[], []]
+    want = train_alone(Regression(0), steps_of(deal((2, 2))), epochs=1)
+    assert_same(torch.load(tmp_path / "on_exception.ckpt", map_location="cpu")["state_dict"], want)
+
+
+@pytest.mark.parametrize(("gpu_is_stuck", "words"), [(False, "batch norm statistics"), (True, "No checkpoint")])
+def test_what_an_abort_may_have_damaged_is_not_saved_in_silence(gpus, tmp_path, gpu_is_stuck, words):
+    (warning,), _ = gpus(2).run(fail_and_save, tmp_path, True, gpu_is_stuck)
+    assert words in warning and (tmp_path / "on_exception.ckpt").exists() != gpu_is_stuck
 
 
 def test_a_rank_whose_host_is_blocked_behind_a_bucket_is_ended_and_says_why(simulated_gpus, tmp_path):

@@ -152,6 +152,7 @@ struct GuardImpl : c10::impl::DeviceGuardImplInterface {
   void record(void**, const Stream&, const DeviceIndex, const c10::EventFlag) const override {}
   void block(void*, const Stream&) const override {}
   bool queryEvent(void*) const override { return true; }
+  void synchronizeEvent(void*) const override { wait_for_device("event"); }
   bool queryStream(const Stream&) const override { return true; }
   void synchronizeStream(const Stream&) const override { wait_for_device("stream"); }
 };

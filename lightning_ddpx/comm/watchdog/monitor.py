@@ -114,8 +114,9 @@ class Monitor:
 
     def free_device(self) -> None:
         """After a fault, before anything waits for the GPU."""
-        if self._fault is not None and self._aborter.stop(self._fault, GRACE_SECONDS + ANSWER_SECONDS):
-            self._team.note_abort()
+        fault, run = self._fault, self._team.run
+        if fault is not None and run is not None and (abort := self._aborter.stop(fault, run, GRACE_SECONDS)):
+            self._team.note_abort(abort)
 
     def outlive_rank_zero(self) -> None:
         """After a fault, wait while rank 0 winds up: launchers kill every rank as soon as one has exited."""
