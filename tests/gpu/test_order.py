@@ -73,8 +73,7 @@ def draw_job(seed):
     return routes, [draw.choice(["hook", "function", "ours"]) for _ in range(SECTIONS)], draw.random() < 0.3
 
 
-def train_sections(seed):
-    routes, joints, has_hook = draw_job(seed)
+def train_sections(routes, joints, has_hook=False):
     model, seen = Sections().cuda(), []
     with contextlib.closing(DistributedDataParallel(model, **TINY)) as wrapper:
         if has_hook:
@@ -99,10 +98,34 @@ def sections_alone(routes, joints):
 
 @pytest.mark.parametrize("seed", seeds(120, usual=10))
 def test_collectives_and_waits_in_backward_never_meet_a_bucket(gpus, seed):
-    routes, joints, _ = draw_job(seed)
+    routes, joints, has_hook = draw_job(seed)
     want = [sections_alone(step, joints) for step in routes]
     size = len(routes[0])
-    assert_same(gpus(size).run(train_sections, seed), [want] * size)
+    assert_same(gpus(size).run(train_sections, routes, joints, has_hook), [want] * size)
+
+
+def test_ranks_may_use_the_same_layers_in_different_orders(gpus):
+    joints = ["function"] * 3
+    step = [[(numbers, False) for numbers in route] for route in ([[0], [1, 2], [3, 4]], [[3], [1, 2], [0, 4]])]
+    assert_same(gpus(2).run(train_sections, [step] * 2, joints), [[sections_alone(step, joints)] * 2] * 2)
+
+
+class TwoHeads(Sections):
+    def forward(self, x, action):
+        hidden = Through.apply(self.layers[0](x), action)
+        return self.layers[3](hidden), self.layers[4](hidden)
+
+
+def train_two_heads():
+    with contextlib.closing(DistributedDataParallel(TwoHeads().cuda(), **TINY)) as wrapper:
+        sum(wrapper(randn(4, 4, seed=rank()).cuda(), blocking)[: 2 - rank()]).sum().backward()
+    return gradients(wrapper.module)
+
+
+def test_one_ranks_loss_may_leave_an_output_unused(gpus):
+    model = TwoHeads()
+    (sum(sum(model(randn(4, 4, seed=one), torch.clone)[: 2 - one]).sum() for one in (0, 1)) / 2).backward()
+    assert_same(gpus(2).run(train_two_heads), [gradients(model)] * 2)
 
 
 class Halfway(Regression):
