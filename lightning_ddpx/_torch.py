@@ -1,5 +1,6 @@
 """Every use of a private name of torch. tests/test_private_names.py pins each."""
 
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -83,6 +84,11 @@ AnyNormWithStatistics = _NormBase
 AnyDropout = _DropoutNd
 IGNORED_BY_DDP = "_ddp_params_and_buffers_to_ignore"  # a module's attribute, which lists names
 UNSCALE_METHOD = "_unscale_grads_"  # of a GradScaler. It returns each device's flag for an overflow
+_SMALLEST_GRAPH_BYTES = 2**20  # the compiler refuses less
+_IF_SPLITTING_FAILS = (
+    "The compiler has failed. As under ddp, it cuts a model into a graph for each bucket, which some models do not "
+    "survive. To turn that off, set torch._dynamo.config.optimize_ddp = False."
+)
 
 
 def own_parameters(module: nn.Module) -> Mapping[str, Any]:
@@ -109,9 +115,15 @@ def call_with_split_graphs(module: nn.Module, bucket_bytes: int, args: Any, kwar
     """What is compiled in here is cut into a graph for each bucket, as the compiler does under torch's wrapper."""
     torchs: Any = nn.parallel.DistributedDataParallel
     before = torchs._active_ddp_module
-    torchs._active_ddp_module = SimpleNamespace(bucket_bytes_cap=bucket_bytes, _module_parameters=())
+    torchs._active_ddp_module = SimpleNamespace(
+        bucket_bytes_cap=max(bucket_bytes, _SMALLEST_GRAPH_BYTES), _module_parameters=()
+    )
     try:
         return module(*args, **kwargs)
+    except Exception as error:
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            warnings.warn(_IF_SPLITTING_FAILS, stacklevel=2)
+        raise
     finally:
         torchs._active_ddp_module = before
 
@@ -184,6 +196,16 @@ def cuda_backend_of(group: dist.ProcessGroup) -> Any:
 def nccl_groups() -> list[dist.ProcessGroup]:
     """All that this process is a member of."""
     return [group for group in list(distributed_c10d._world.pg_map) if "nccl" in dist.get_backend_config(group)]
+
+
+def abort_together(groups: list[dist.ProcessGroup]) -> None:
+    """One by one, their aborts could wait for each other."""
+    if len(groups) > 1:
+        cuda_backend_of(groups[0])._group_start()
+    for group in reversed(groups):
+        group.abort()
+    if len(groups) > 1:
+        cuda_backend_of(groups[0])._group_end()
 
 
 def gloo_at(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":

@@ -180,6 +180,7 @@ PINS = {
     "loader._iterator": None,
 }
 PINNED_ON_RANKS = {"_module_parameters", "_ddp_params_and_buffers_to_ignore", "_in_backward_optimizers"}
+PINNED_IN_SOURCE = {"_group_start", "_group_end"}  # of NCCL's backend, which a CPU build lacks
 
 
 @functools.cache
@@ -235,6 +236,11 @@ def test_the_names_that_need_a_process_group(ranks):
     assert ranks(2).run(use_torchs_wrapper) == [([True, False], 1, TIMEOUT_SECONDS)] * 2
 
 
+def test_torch_aborts_its_groups_with_the_names_that_we_use():
+    source = inspect.getsource(dist.distributed_c10d._abort_process_group)
+    assert all(f"backend.{name}()" in source for name in PINNED_IN_SOURCE)
+
+
 def is_private(name):
     return re.fullmatch(r"_[A-Za-z]\w*", name) is not None
 
@@ -277,7 +283,7 @@ def members_defined(tree):
 
 
 def pinned_names():
-    return {name for path in PINS for name in path.split(".")} | PINNED_ON_RANKS
+    return {name for path in PINS for name in path.split(".")} | PINNED_ON_RANKS | PINNED_IN_SOURCE
 
 
 def test_every_private_name_in_the_files_for_them_is_pinned():

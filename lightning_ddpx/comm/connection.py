@@ -68,6 +68,7 @@ class Connection:
         return self._gloo_link if backend == "gloo" else self._best_link
 
     def transport(self, device: torch.device, backend: str) -> Transport:
+        self.monitor.check()  # a call that has no round would not notice a fault otherwise
         best = "gloo" if backend == "gloo" else "shm" if device.type == "cpu" else "nccl"
         return self._transports.get(best) or self._transports["gloo"]
 

@@ -9,6 +9,7 @@ and the next round shows whether every rank made the same calls.
 import zlib
 from collections import deque
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning_ddpx.comm.calls import Message
@@ -21,9 +22,25 @@ class Entry(NamedTuple):
     facts: Any  # the same on every rank
 
 
-class _Memory(NamedTuple):
+@dataclass
+class _Memory:
+    """What has followed one key. Under accumulation that is a stretch a few times, and then nothing."""
+
     stretch: list[Entry]
-    is_steady: bool  # it has never changed, or has come twice since
+    is_steady: bool = True  # it has never changed, or has come twice since
+    streak: int = 0  # how often it has come since nothing did
+    last_streak: int | None = None
+
+    @property
+    def expected(self) -> list[Entry]:
+        return self.stretch if self.is_steady and self.streak != self.last_streak else []
+
+    def record(self, stretch: list[Entry]) -> None:
+        if stretch:
+            self.is_steady, self.stretch = stretch == self.stretch, stretch
+            self.streak += 1
+        else:
+            self.last_streak, self.streak = self.streak, 0
 
 
 class Routine:
@@ -64,15 +81,13 @@ class Routine:
             self._remember_stretch()
             self._key = self._key[1], chosen.name
             self._stretch = [] if is_plain else None
-            memory = self._memories.get(self._key)
-            if is_plain and memory is not None and memory.is_steady:
-                self._ahead.extend(memory.stretch)
+            if is_plain and self._key in self._memories:
+                self._ahead.extend(self._memories[self._key].expected)
         elif self._stretch is not None and is_plain and all(message.facts == chosen.facts for message in messages):
             self._stretch.append(Entry(chosen.name, chosen.facts))
         else:
             self._stretch = None
 
     def _remember_stretch(self) -> None:
-        last = self._memories.get(self._key)
-        if self._stretch is not None and (self._stretch or last is not None):
-            self._memories[self._key] = _Memory(self._stretch, last is None or last.stretch == self._stretch)
+        if self._stretch is not None and (self._stretch or self._key in self._memories):
+            self._memories.setdefault(self._key, _Memory(self._stretch)).record(self._stretch)

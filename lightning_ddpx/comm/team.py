@@ -35,7 +35,6 @@ class Run(Protocol):
     backend: str
     timeout: float
     device: torch.device
-    last_update: torch.Event | None  # marks the end of the optimizer's last step on a GPU
 
     @property
     def terminated_at(self) -> float | None: ...
@@ -75,6 +74,7 @@ class Team:
         # Only the world has any of these.
         self._faults = 0
         self._abort: Abort | None = None
+        self._last_average: torch.Event | None = None
         self._requesters: weakref.WeakSet[object] = weakref.WeakSet()
         self._subgroups: dict[str, Team] = {}
         self._runs: list[Run] = []
@@ -173,6 +173,19 @@ class Team:
     def let_overlap(self, reducer: Reducer) -> None:
         """All ranks call it together, while no bucket is in flight."""
         self._overlapping = reducer
+
+    @property
+    def last_average(self) -> torch.Event | None:
+        """Marks the point at which a GPU has the last gradients that an optimizer may have been given."""
+        return self._last_average
+
+    def note_average(self, device: torch.device) -> None:
+        """After a sync on a GPU. Once a fault is known, NCCL may be aborted, so no optimizer must get its result."""
+        average = torch.Event(device)
+        average.record()
+        self.world._last_average = average
+        if (monitor := self.world.monitor) is not None:
+            monitor.check()
 
     def add_reducer(self, reducer: Reducer) -> None:
         self.world._reducers.add(reducer)

@@ -106,9 +106,9 @@ class RunningMean:
                 node.register_hook(partial(_drop_nan, is_empty, math.inf if hides_graph else _SMALL_GRADIENT))
         else:
             count = float(count.detach() if isinstance(count, Tensor) else count)
-            is_empty = torch.tensor(count == 0)
+            is_empty = loss.new_full((), count == 0, dtype=torch.bool)  # `where` would wait to copy one from the host
             for node in _nodes_behind(loss) if count == 0 else ():
-                node.register_hook(partial(_drop_nan, is_empty, math.inf))
+                node.register_hook(partial(_drop_nan, torch.tensor(True), math.inf))
         weighed = loss * (count * factor)
         return torch.where(is_empty, 0, weighed).to(loss.dtype)
 

@@ -112,6 +112,7 @@ class Lockstep:
         if self._step.idle:  # under accumulation no sync would hold an idle rank until the others' backward is over
             self._team.exchange(_BACKWARD_OVER)
         self._publish(self._voted)
+        self._log.end_passes()
 
     def manual_step(self, step: Closure) -> Any:
         """Run a step that does its own backward."""
@@ -220,6 +221,7 @@ class Lockstep:
     def end_evaluation_step(self) -> None:
         if self._log.is_holding:
             self._end_step(_EVALUATED)
+        self._log.end_passes()
 
     # The parts of a step
 

@@ -48,7 +48,7 @@ class SyncedLog:
     """Every rank writes every rank's entries, so all hold the same keys and totals, even one that logged nothing.
 
     Within a step, entries are held, and travel with the message that ends it. At other times they leave at once, unless
-    batch norm's calls are due: then they wait for the step's end, or until Lightning reads them.
+    the other ranks count on this one to make batch norm's calls next.
     """
 
     def __init__(self, team: Team, device: torch.device, write: Write) -> None:
@@ -57,6 +57,7 @@ class SyncedLog:
         self.values_travel_inline = device.type == "cpu"
         self._team, self._device, self._write = team, device, write
         self._run = f"in run {team.depth + 1}"  # tells the logs of nested runs apart
+        self._has_passes_ahead = False
         self._entries: list[Entry] = []
         self._values: list[Tensor] = []
         self._this_step: dict[Key, dict[int, tuple[Tensor, float]]] = {}
@@ -70,15 +71,22 @@ class SyncedLog:
     def add(self, entry: Entry, value: Tensor | None) -> None:
         self._entries.append(entry)
         self._values.append(torch.zeros((), device=self._device) if value is None else value.detach())
-        if not (self.is_holding or self._team.control.expects_calls):
+        if not self.is_holding:
             self.flush()
 
     def flush(self) -> None:
-        if self._entries:
+        if self._entries and not (self._has_passes_ahead and self._team.control.expects_calls):
             self.receive(self._team.exchange(_FLUSH, self._message(inline=True), self._run).facts)
 
     def next_step(self) -> None:
         self._this_step.clear()
+        self._has_passes_ahead = True
+
+    def end_passes(self) -> None:
+        """The step's forward and backward are over."""
+        self._has_passes_ahead = False
+        if not self.is_holding:
+            self.flush()
 
     def hold(self) -> None:
         self.is_holding = True

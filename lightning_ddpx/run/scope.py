@@ -43,7 +43,6 @@ class Scope(contextlib.ExitStack):
         self.team, self.device = team or Solo(), torch.device(device)
         self.backend, self.timeout = self.team.backend, DEFAULT_TIMEOUT_SECONDS
         self.outer: Scope | None = None
-        self.last_update: torch.Event | None = None
         self.sigterm = Sigterm()
         self.log = SyncedLog(self.team, self.device, write_log)
         self.metrics = Metrics(self.team, metric_owners)
@@ -85,13 +84,6 @@ class Scope(contextlib.ExitStack):
         self.lockstep.train(replica)
         self.shards = Shards(replica, self.device, optimizers)
         self.replicas = Replicas(self.team, replica.module, check_every)
-
-    def note_update(self) -> None:
-        """After an optimizer's step, which a GPU may run much later."""
-        if self.device.type == "cuda" and self.team.size > 1:
-            update = torch.Event(self.device)
-            update.record()
-            self.last_update = update
 
     def announce(self, error: BaseException) -> None:
         """Tell the other ranks why this one fails."""

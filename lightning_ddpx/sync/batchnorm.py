@@ -52,7 +52,10 @@ class SyncBatchNorm(nn.SyncBatchNorm):
         unbiased = variance * (total / (total - 1).clamp(min=1))
         for running, batch in ((self.running_mean, mean), (self.running_var, unbiased)):
             assert running is not None
-            running.copy_(running.to(batch.dtype).lerp(batch, momentum))
+            if running.dtype == batch.dtype:
+                running.lerp_(batch, momentum)
+            else:
+                running.copy_(running.to(batch.dtype).lerp(batch, momentum))
 
 
 @functools.cache

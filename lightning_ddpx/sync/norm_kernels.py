@@ -59,7 +59,7 @@ class Fused(Plain):
 
     @staticmethod
     def sums(gradient: Tensor, input: Tensor, mean: Tensor, invstd: Tensor) -> tuple[Tensor, Tensor]:
-        # Without a weight, the kernel would take float32 statistics of a half-precision input for half precision.
+        # No gradient of the weight is asked for, so any vector of the statistics' dtype serves as one.
         sums = torch.batch_norm_backward_reduce(gradient, input, mean, invstd, invstd, True, False, False)
         return sums[0], sums[1]
 

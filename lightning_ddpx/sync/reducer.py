@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import chain, repeat
 from operator import attrgetter, is_
 
@@ -68,6 +68,7 @@ class Reducer:
 
         devices = {parameter.device for parameter in parameters}
         self._shares_queue = any(self._transport(device).shares_queue for device in devices)
+        self._gpu = next((device for device in devices if device.type == "cuda"), None)
         if len(devices) > 1:
             keep_backward_on_one_thread()
         dense = [index for index, one in enumerate(parameters) if one.requires_grad and id(one) not in sparse]
@@ -135,7 +136,7 @@ class Reducer:
         if self._hooks is not None:
             self._hooks.forget_failed_passes()
 
-    def note_forward(self, outputs: Iterable[Tensor]) -> None:
+    def note_forward(self, outputs: Sequence[Tensor]) -> None:
         """Of which the next sync's backward will start."""
         if self._vote is not None and self.team.overlapping is self:
             self._vote.note_forward(outputs)
@@ -209,6 +210,8 @@ class Reducer:
         """Replace every gradient by its mean over the ranks."""
         if self._overlapped and self._shares_queue and self._hooks is None and self.team.overlapping is self:
             self.send_buckets_up_to(len(self.buckets))  # by hand there is no vote, and another rank may have sent any
+        if self._vote is not None:
+            self._vote.end_backward(self.buckets_sent)
         report = self._report()
         verdict = Verdict.of(self.team.exchange(_SYNC, report, self._name).values())
         leftovers = {index: self.parameters[index].grad for index in report.leftovers}  # before buckets replace them
@@ -217,6 +220,8 @@ class Reducer:
         if self.never_used:
             self.never_used -= verdict.leftovers.keys() | (self._homes.keys() - verdict.stale)
         self._refit(verdict)
+        if self._gpu is not None:
+            self.team.note_average(self._gpu)
 
     def abandon(self) -> None:
         """Each gradient keeps its value, or its mean if its bucket had already left."""

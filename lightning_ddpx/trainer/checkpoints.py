@@ -45,8 +45,10 @@ def save_together(run: "Run", shard_optimizer: bool, save: Callable[..., None], 
     if is_split(run.trainer.lightning_module, shard_optimizer):
         rank_zero_warn("No checkpoint is written: it needs every rank's share, and a rank has failed.")
         return
-    if run.team.abort is Abort.IN_UPDATE:
-        rank_zero_warn("No checkpoint is written: NCCL was aborted before the GPU had updated the weights.")
+    if run.team.abort is Abort.IN_AVERAGE:
+        rank_zero_warn(
+            "No checkpoint is written: NCCL was aborted while the last step's gradients were being averaged."
+        )
         return
     if run.team.abort is not None and synchronized_statistics(run.trainer.lightning_module):
         rank_zero_warn("NCCL was aborted, so the last step may have damaged this checkpoint's batch norm statistics.")

@@ -229,9 +229,7 @@ class DDPXStrategy(StrategyBase):
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], model: Any = None, **kwargs: Any) -> Any:
         self._scope.shards.adopt(optimizer)  # a callback may have replaced the optimizers
         closure = self._scope.lockstep.closure_for(optimizer, closure, self._module.automatic_optimization)
-        result = super().optimizer_step(optimizer, closure, model, **kwargs)
-        self._scope.note_update()
-        return result
+        return super().optimizer_step(optimizer, closure, model, **kwargs)
 
     def on_train_end(self) -> None:
         self._scope.shards.check_replicas()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import random
 
 import pytest
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_ddpx import DistributedDataParallel, GradientSynchronizer, all_reduce_with_grad
 from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.sync.batchnorm import synchronize_batch_norm
 from tests.gpu.devices import Through, on_cpu
 from tests.oracles import assert_same, gradients, randn
 from tests.ranks import rank
@@ -126,6 +128,55 @@ def test_one_ranks_loss_may_leave_an_output_unused(gpus):
     model = TwoHeads()
     (sum(sum(model(randn(4, 4, seed=one), torch.clone)[: 2 - one]).sum() for one in (0, 1)) / 2).backward()
     assert_same(gpus(2).run(train_two_heads), [gradients(model)] * 2)
+
+
+def with_a_head_outside(model, forward, number):
+    """Rank 0's backward starts with a gradient, and rank 1's with a collective."""
+    hidden = forward(randn(4, 4, seed=number).to(model.layers[0].weight.device), torch.clone)[0]
+    loss = (Through.apply(hidden, summed) if hidden.is_cuda else hidden * 2).sum()
+    return loss if number else loss + model.layers[4].weight.square().sum()
+
+
+def train_with_a_head_outside():
+    with contextlib.closing(DistributedDataParallel(TwoHeads().cuda(), **TINY)) as wrapper:
+        with_a_head_outside(wrapper.module, wrapper, rank()).backward()
+    return gradients(wrapper.module)
+
+
+def test_no_rank_waits_for_the_vote_in_front_of_the_wrappers_outputs(gpus):
+    model = TwoHeads()
+    (sum(with_a_head_outside(model, model, number) for number in (0, 1)) / 2).backward()
+    assert_same(gpus(2).run(train_with_a_head_outside), [gradients(model)] * 2)
+
+
+class Recomputed(nn.Module):
+    """With the clamp, backward recomputes the batch norm before the offset's gradient arrives, and otherwise after."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.offset = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)), nn.Parameter(torch.ones(4))
+
+    def forward(self, x, clamps):
+        def block(x):
+            output = self.net(x) + self.offset
+            return output.clamp(-99, 99) if clamps else output
+
+        return checkpoint(block, x, use_reentrant=False).sin().sum()
+
+
+def train_recomputed():
+    gc.collect()  # a table that an earlier test has left would keep batch norm's rounds
+    synchronize_batch_norm(model := Recomputed().cuda())
+    with contextlib.closing(DistributedDataParallel(model, **TINY)) as wrapper:
+        for step in range(5):
+            wrapper(randn(8, 4).chunk(2)[rank()].cuda(), clamps=step == 4 and rank() == 0).backward()
+    return gradients(model)
+
+
+def test_one_ranks_extra_operation_may_move_a_checkpoints_collectives(gpus):
+    (2.5 * (model := Recomputed())(randn(8, 4), False)).backward()
+    assert_same(gpus(2).run(train_recomputed), [gradients(model)] * 2)
 
 
 class Halfway(Regression):
@@ -261,7 +312,7 @@ class Compiled(Regression):
     forward = training_step
 
 
-def fit_compiled(has_trainer, device):
+def fit_compiled(has_trainer):
     """How many buckets had left as each compiled graph's backward began."""
     torch.compiler.reset()
     model, sent, batch = Compiled(), [], X[2 * rank() :][:2]
@@ -274,15 +325,15 @@ def fit_compiled(has_trainer, device):
 
         return run
 
-    options = {"bucket_size_mb": 1, "grad_sync": "overlapped"}
+    options = {"bucket_size_mb": 0.5}
     if has_trainer:
-        trainer(options, accelerator=device).fit(torch.compile(model, backend=backend), own([[batch]] * 2))
+        trainer(options, accelerator="cuda").fit(torch.compile(model, backend=backend), own([[batch]] * 2))
     else:
-        optimizer = sgd(model.to(device).parameters())
+        optimizer = sgd(model.cuda().parameters())
         with contextlib.closing(DistributedDataParallel(model, **options)) as wrapper:
             for _ in range(2):
                 optimizer.zero_grad()
-                torch.compile(wrapper, backend=backend)(batch.to(device), 0).backward()
+                torch.compile(wrapper, backend=backend)(batch.cuda(), 0).backward()
                 optimizer.step()
     return sent[len(sent) // 2 :], on_cpu(model.state_dict())
 
@@ -290,6 +341,23 @@ def fit_compiled(has_trainer, device):
 @pytest.mark.parametrize("has_trainer", [True, False])
 def test_a_compiled_model_is_cut_so_that_its_buckets_overlap(gpus, has_trainer):
     want = train_alone(Compiled(), [X[:4]], lambda model, index, batch: model(batch, index))
-    for sent, weights in gpus(2).run(fit_compiled, has_trainer, "cuda"):
+    for sent, weights in gpus(2).run(fit_compiled, has_trainer):
         assert len(sent) > 1 and sent[0] == 0 and sent[-1] > 0, sent
         assert_same(weights, want)
+
+
+def fail_to_compile():
+    def backend(graph, inputs):
+        raise ValueError("no such kernel")
+
+    model = torch.compile(nn.Linear(4, 4).cuda(), backend=backend)
+    with (
+        contextlib.closing(DistributedDataParallel(model)) as wrapper,
+        pytest.warns(match="optimize_ddp = False"),
+        pytest.raises(RuntimeError, match="no such kernel"),
+    ):
+        wrapper(X.cuda())
+
+
+def test_an_error_of_the_compiler_says_how_to_keep_the_graph_whole(gpus):
+    gpus(2).run(fail_to_compile)

@@ -82,13 +82,13 @@ def test_the_trainer_on_uneven_data(gpus, strategy):
         assert rows == 14 and is_nccl
 
 
-class CountsOnDevice(Regression):
+class Counts(Regression):
     """The first batch has nothing to average over."""
 
     def training_step(self, rows, index):
         inputs, mask = torch.ones(2, 4, device=self.device), rows > 2
         loss = (self.head(self.body(inputs))[:, 0] * mask).sum() / mask.sum()
-        return {"loss": loss, "averaged_over": mask.sum()}
+        return {"loss": loss, "averaged_over": mask.sum() if self.is_on_device else [0, 1, 2][index]}
 
     def on_train_batch_start(self, *_):
         torch.cuda.set_sync_debug_mode("error" if self.current_epoch else "default")
@@ -97,14 +97,17 @@ class CountsOnDevice(Regression):
         torch.cuda.set_sync_debug_mode("default")
 
 
-def fit_counting():
-    trainer(accelerator="cuda", accumulate_grad_batches=3).fit(model := CountsOnDevice(), own(deal((3,))))
+def fit_counting(is_on_device):
+    model = Counts()
+    model.is_on_device = is_on_device
+    trainer(accelerator="cuda", accumulate_grad_batches=3).fit(model, own(deal((3,))))
     return on_cpu(model.state_dict())
 
 
-def test_a_count_on_the_gpu_costs_no_wait(gpus):
+@pytest.mark.parametrize("is_on_device", [True, False])
+def test_a_count_costs_no_wait(gpus, is_on_device):
     want = train_alone(Regression(0), [{}], lambda model, *_: model.head(model.body(torch.ones(4))).sum())
-    assert_same(gpus(1).run(fit_counting), [want])
+    assert_same(gpus(1).run(fit_counting, is_on_device), [want])
 
 
 class Towers(ContrastiveModule):

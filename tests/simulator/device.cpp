@@ -256,6 +256,11 @@ void run_on_host(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }
   }
   if (waits) wait_for_device(name.c_str());
+  if (name == "aten::where" && device) {  // it takes a number from the host, but copies it over first
+    for (auto argument = stack->end() - op.schema().arguments().size(); argument != stack->end(); ++argument) {
+      if (argument->isTensor() && argument->toTensor().is_cpu()) *argument = argument->toTensor().to(*device);
+    }
+  }
   Unseen unseen;
   native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }

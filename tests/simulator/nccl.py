@@ -5,12 +5,13 @@ real one would then hang or mix up data, this one raises. It never notices a dea
 `wait`, which blocks the host, as any later allocation or launch may on a GPU.
 """
 
+import atexit
 import pickle
 import queue
 import threading
 import warnings
 from datetime import timedelta
-from functools import reduce
+from functools import partial, reduce
 
 import torch
 import torch.distributed as dist
@@ -61,7 +62,8 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
         super().__init__(store, rank, size, options._timeout)
         self.works, self.is_aborted = [], False
         self._queue = queue.SimpleQueue()
-        threading.Thread(target=self._run_kernels, daemon=True).start()
+        self._thread = threading.Thread(target=self._run_kernels, daemon=True)
+        self._thread.start()
         _BACKENDS.append(self)
 
     def allreduce(self, tensors, options):
@@ -115,8 +117,17 @@ class ProcessGroupNCCL(dist.ProcessGroupGloo):
 
     def shutdown(self):
         self.wait_for_kernels()
-        self._queue.put(None)
+        self.stop_thread()
         _BACKENDS.remove(self)
+
+    def stop_thread(self):
+        self._queue.put(None)
+        self._thread.join(0 if self.is_aborted else 1)
+
+    def _group_start(self):
+        pass
+
+    _group_end = _group_start
 
     def _launch(self, name, inputs, outputs, compute, has_equal_sizes=True):
         if self.is_aborted:
@@ -170,6 +181,7 @@ def install():
     distributed_c10d.ProcessGroupNCCL = dist.ProcessGroupNCCL = ProcessGroupNCCL
     distributed_c10d._NCCL_AVAILABLE = True
     torch.cuda.nccl.version = lambda: (2, 0, 0)
+    atexit.register(lambda: [backend.stop_thread() for backend in _BACKENDS])  # Python would end one inside torch
     # A group calls its backend in C++, which would pass over the methods above.
     _redirect("abort", ProcessGroupNCCL.abort)
     _redirect("shutdown", ProcessGroupNCCL.shutdown)
@@ -178,6 +190,12 @@ def install():
         warnings.simplefilter("ignore")  # that kernels are replaced
         for name, kernel in _KERNELS.items():
             _OPERATORS.impl(name, kernel, "CUDA")
+        for name in _MISSING:
+            _OPERATORS.impl(name, partial(_refuse, name), "CUDA")
+
+
+def _refuse(name, *_):
+    raise NotImplementedError(f"The simulator has no c10d::{name}.")
 
 
 def _combined(ranks, position, op):
@@ -235,6 +253,16 @@ def _reduce_scatter_flat(output, whole, group, op, *_):
     return output, _backend(group)._reduce_scatter_base(output, whole, _reducing(op)).boxed()
 
 
+def _all_gather_functional(outputs, inputs, group, *_):
+    (output,), (mine,) = outputs, inputs
+    return _all_gather_flat(output, mine, group)[1]
+
+
+def _reduce_scatter_functional(outputs, inputs, group, op, *_):
+    (output,), (whole,) = outputs, inputs
+    return _reduce_scatter_flat(output, whole, group, op)[1]
+
+
 def _all_to_all(output, mine, group, output_sizes, input_sizes, *_):
     return _backend(group).alltoall_base(output, mine, output_sizes, input_sizes).boxed()
 
@@ -251,6 +279,19 @@ _KERNELS = {
     "_allgather_base_": _all_gather_flat,
     "reduce_scatter_": _reduce_scatter,
     "_reduce_scatter_base_": _reduce_scatter_flat,
+    "allgather_into_tensor_coalesced_": _all_gather_functional,
+    "reduce_scatter_tensor_coalesced_": _reduce_scatter_functional,
     "alltoall_base_": _all_to_all,
     "barrier": _barrier,
 }
+# gloo's kernels would crash on the simulator's tensors.
+_MISSING = [
+    "allgather_coalesced_",
+    "allreduce_coalesced_",
+    "alltoall_",
+    "gather_",
+    "reduce_",
+    "scatter_",
+    "send",
+    "recv_",
+]

@@ -129,6 +129,7 @@ class Normalized(Regression):
     def on_before_backward(self, loss):
         if self.is_twisted("logs"):
             self.log("lone", 7.0, sync_dist=True)
+            dict(self.trainer.callback_metrics)  # reading them must not send it either
 
     def is_twisted(self, twist):
         return twist == self.twist and rank() == 1 and self.global_step == 4
@@ -161,6 +162,19 @@ def test_batch_norm_adds_no_round_to_a_regular_step(ranks, backend, broadcast_bu
     for weights, rounds, _ in ranks(2).run(fit_normalized, **options):
         assert_same(weights, fit_normalized_alone())
         assert rounds == without
+
+
+def rounds_under_accumulation(sync_batchnorm):
+    gc.collect()
+    rounds = []
+    note = LambdaCallback(on_train_batch_end=lambda *_: rounds.append(find_team().control.rounds))
+    job = trainer(sync_batchnorm=sync_batchnorm, callbacks=note, max_epochs=1, accumulate_grad_batches=4)
+    job.fit(Normalized(), own(deal((16, 16))))
+    return rounds[-1] - rounds[-9]
+
+
+def test_nor_does_it_under_accumulation(ranks):
+    assert ranks(2).run(rounds_under_accumulation, True) == ranks(2).run(rounds_under_accumulation, False)
 
 
 @pytest.mark.parametrize("twist", ["returns None", "logs", "looks up"])

@@ -6,8 +6,10 @@ import os
 import sys
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import torch
 import torch.distributed as dist
 
 from lightning_ddpx.comm.reports import (
@@ -59,7 +61,7 @@ class Monitor:
         self._suspect: tuple | None = None
         # The current wait in a call of torch.distributed: its number, and when it began.
         self._torch_wait = (0, 0.0)
-        self._aborter = Aborter(team.rank, team.size, self._roll_call)
+        self._aborter = Aborter(team, self._roll_call)
         self._board = Board(store, team.rank, team.size, self._answer, self._tick)
 
     def check(self) -> None:
@@ -115,8 +117,8 @@ class Monitor:
     def free_device(self) -> None:
         """After a fault, before anything waits for the GPU."""
         fault, run = self._fault, self._team.run
-        if fault is not None and run is not None and (abort := self._aborter.stop(fault, run, GRACE_SECONDS)):
-            self._team.note_abort(abort)
+        if fault is not None and run is not None and run.device.type == "cuda":
+            self._aborter.stop(fault, run.device, GRACE_SECONDS)
 
     def outlive_rank_zero(self) -> None:
         """After a fault, wait while rank 0 winds up: launchers kill every rank as soon as one has exited."""
@@ -205,23 +207,28 @@ class Monitor:
         return None
 
     def _tick(self) -> None:
-        if self.is_retired or self._team.run is None or self._team.world is not self._team:
+        run = self._team.run
+        if self.is_retired or run is None or self._team.world is not self._team:
             return
-        if self._has_noticed:
-            self._guard_winding_up()
-            return
-        if not self._board.reachable:
+        if not self._board.reachable and not self._has_noticed:
             self._note(self._team.faults, STORE_IS_GONE)
-        if self._fault is not None and time.monotonic() - self._fault_time > GRACE_SECONDS:
+        is_overdue = self._fault is not None and time.monotonic() - self._fault_time > GRACE_SECONDS
+        if self._fault is not None and run.device.type == "cuda":
+            self._guard_device(self._fault, run.device, is_overdue)
+        if self._has_noticed:
+            return
+        if is_overdue:
             self._end_process()
         self._watch_torch_call()
 
-    def _guard_winding_up(self) -> None:
-        """A callback that hears of the error first may wait for the GPU, and an abort can hang too."""
-        now, aborting_since = time.monotonic(), self._aborter.aborting_since
-        if self._fault is not None and self._aborter.launched is None and now - self._fault_time > GRACE_SECONDS:
+    def _guard_device(self, fault: str, device: torch.device, is_overdue: bool) -> None:
+        """The host may be blocked, also in a callback that has heard of the error, and an abort can hang too."""
+        aborter = self._aborter
+        if aborter.launched is None and is_overdue and self._has_noticed:
             self._board.in_background(self.free_device)
-        if aborting_since is not None and now - aborting_since > REPORT_SECONDS:
+        elif aborter.launched is None:
+            self._board.in_background(partial(aborter.unblock, fault, device, GRACE_SECONDS / 4))
+        if (start := aborter.aborting_since) is not None and time.monotonic() - start > REPORT_SECONDS:
             self._end_process()
 
     def _end_process(self) -> NoReturn:
