@@ -16,7 +16,7 @@ def break_the_devices_rules():
     late = on_gpu.to("cpu", non_blocking=True)
     too_early = late.clone()
     with host_waits() as waits:
-        on_gpu[on_gpu > 0].sum().item()
+        on_gpu.nonzero().sum().item()
     return too_early.isnan().all().item(), late.tolist(), len(waits)
 
 
