@@ -175,3 +175,19 @@ def train_on_two_devices():
 
 def test_parameters_on_two_devices_get_their_gradients_in_one_thread(gpus):
     assert gpus(2).run(train_on_two_devices) == [False, False]
+
+
+class HostIds(WithTable):
+    def forward(self, rows):
+        hidden = self.table(rows.cpu() % 9).to(self.device)
+        self.has_threads = torch.autograd.is_multithreading_enabled()
+        return self.head(self.body(hidden)).squeeze(1)
+
+
+def fit_with_host_ids():
+    trainer(accelerator="cuda").fit(model := HostIds(DistEmbedding(randn(9, 4))), own(deal((1, 1))))
+    return model.has_threads, torch.autograd.is_multithreading_enabled()
+
+
+def test_a_trainer_gives_autograd_its_threads_back(gpus):
+    assert gpus(2).run(fit_with_host_ids) == [(False, True)] * 2
