@@ -113,17 +113,14 @@ def _meet(
     team: "Team", group: dist.ProcessGroup, backend: str, previous: monitor.Monitor | None
 ) -> tuple[dist.Store, list[str], str | None]:
     """A fresh part of the group's store, the backend that each rank asks for, and this rank's address for gloo."""
-    keys = [f"arrived/{rank}" for rank in range(team.size)]
     try:
         store = _torch.store_of(group)
         # Only ranks that have been through equally many faults meet, or one's next run could join another's last.
         attempt = store.add(f"ddpx/{team.faults}/attempts/{team.rank}", 1)
         store = dist.PrefixStore(f"ddpx/{team.faults}/{attempt}", store)
-        store.set(keys[team.rank], backend)
-        wait = partial(_wait_for_keys, team, store, previous)
-        wait(dict(enumerate(keys)))
-        backends = [value.decode() for value in store.multi_get(keys)]
-        return store, backends, addresses.choose_address(addresses.Meeting(store, team.rank, team.size, wait))
+        meeting = addresses.Meeting(store, team.rank, team.size, partial(_wait_for_keys, team, store, previous))
+        backends = meeting.share("arrived", backend, range(team.size))
+        return store, list(backends.values()), addresses.choose_address(meeting)
     except dist.DistError as error:
         raise RankError(f"Rank {team.rank} cannot meet the others in {call_site()}: {monitor.STORE_IS_GONE}") from error
 

@@ -136,8 +136,7 @@ class Control:
         self.rounds += 1
         self.position += 1
         step, reducer = team.step, team.overlapping
-        # A subgroup of only fillers keeps their rows, on which the user's code depends. No result of it counts.
-        counts = not step.is_filler or call.filler is Filler.COUNTS or step.has_only_fillers
+        counts = call.filler is Filler.COUNTS or step.counts_own_rows
         buckets_sent = None if reducer is None else reducer.buckets_sent
         facts = call.pack(started.facts)
         # Idle members of a subgroup wait in a call of all ranks, and would miss its calls that have no round.

@@ -5,7 +5,6 @@ therefore the *sum* of what every rank's loss asks of it. Keeping only this rank
 right loss and 1/W of the encoder's gradient.
 """
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -54,11 +53,11 @@ def local_rows(tensor: Tensor, group: dist.ProcessGroup | None = None) -> slice:
     return slice(start, start + len(rows))
 
 
-def gather(team: Team, tensor: Tensor, detail: Hashable = None) -> Tensor:
+def gather(team: Team, tensor: Tensor) -> Tensor:
     if team.size == 1:
         return tensor
     rows = as_rows(tensor)
-    return finish_gather(_GATHER.announce(team, rows, detail=detail), rows)
+    return finish_gather(_GATHER.announce(team, rows), rows)
 
 
 def finish_gather(agreed: Agreement, rows: Tensor) -> Tensor:

@@ -33,6 +33,11 @@ class StepState:
         return len(self.fillers) == self.size
 
     @property
+    def counts_own_rows(self) -> bool:
+        """A subgroup of only fillers keeps their rows, on which the user's code depends. No result of it counts."""
+        return not self.is_filler or self.has_only_fillers
+
+    @property
     def divisor(self) -> int:
         """What the sum of the ranks' gradients is divided by."""
         return len(self.contributors) or self.size

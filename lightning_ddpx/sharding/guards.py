@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lightning_ddpx._torch import count_writes
+from lightning_ddpx.comm.graph import walk_back
 from lightning_ddpx.sharding.separable import check_rows_are_separable
 from lightning_ddpx.sharding.shard import split_tables
 from lightning_ddpx.sharding.state import RANK_KEY
@@ -48,19 +49,13 @@ def _layout(optimizer: Optimizer) -> list[tuple]:
 
 def warn_if_used_directly(loss: Tensor, weights: Container[int], lookup: type) -> None:
     """Looks for a path from `loss` to one of the parameters with these ids that is not a `lookup` node."""
-    nodes, seen = [loss.grad_fn], set()
-    while nodes:
-        if (node := nodes.pop()) is None or node in seen or isinstance(node, lookup):
-            continue
-        if id(getattr(node, "variable", None)) in weights:
-            warnings.warn(
-                "The loss uses a DistEmbedding's weight, which holds only this rank's rows. A penalty that sums over "
-                "them is right, but a mean or a softmax is not. Look up all ids for those.",
-                stacklevel=2,
-            )
-            return
-        seen.add(node)
-        nodes += [child for child, _ in node.next_functions]
+    inputs = (earlier for node, edges in walk_back([loss]) if not isinstance(node, lookup) for earlier, _ in edges)
+    if any(id(getattr(node, "variable", None)) in weights for node in inputs):
+        warnings.warn(
+            "The loss uses a DistEmbedding's weight, which holds only this rank's rows. A penalty that sums over "
+            "them is right, but a mean or a softmax is not. Look up all ids for those.",
+            stacklevel=2,
+        )
 
 
 class CopyWatch:

@@ -16,7 +16,7 @@ class Plain:
 
     @staticmethod
     def moments(input: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        variance, mean = torch.var_mean(widened(input), _other_dims(input), correction=0)
+        variance, mean = torch.var_mean(input.to(statistics_dtype(input)), _other_dims(input), correction=0)
         return mean, variance
 
     @staticmethod
@@ -90,10 +90,6 @@ def dense(tensor: Tensor, like: Tensor) -> Tensor:
 
 def statistics_dtype(input: Tensor) -> torch.dtype:
     return torch.promote_types(input.dtype, torch.float32)
-
-
-def widened(input: Tensor) -> Tensor:
-    return input.to(statistics_dtype(input))
 
 
 def centred(input: Tensor, mean: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def normalize(
 ) -> tuple[Tensor, Statistics]:
     input, dtype = dense(input, input), statistics_dtype(input)
     layer = _Layer(name, input.shape[1], str(dtype).removeprefix("torch."), input.device.type, _needs_grad(team, input))
-    is_counted = not team.step.is_filler or team.step.has_only_fillers
+    is_counted = team.step.counts_own_rows
 
     with torch.no_grad():
         mine = None
@@ -59,8 +59,7 @@ def normalize(
 
 def _needs_grad(team: Team, input: Tensor) -> bool:
     """A rank without rows often passes a fresh empty tensor, and then says what the others are expected to."""
-    expected = team.control.expected_facts(_FORWARD)
-    if not input.numel() and expected is not None:
+    if not input.numel() and (expected := team.control.expected_facts(_FORWARD)) is not None:
         return torch.is_grad_enabled() and expected.needs_grad
     return torch.is_grad_enabled() and input.requires_grad
 

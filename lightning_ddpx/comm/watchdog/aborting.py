@@ -13,6 +13,7 @@ import torch
 
 from lightning_ddpx._torch import abort_together, count_collectives, nccl_groups
 from lightning_ddpx.comm.reports import Status
+from lightning_ddpx.comm.watchdog.board import run_within
 
 if TYPE_CHECKING:
     from lightning_ddpx.comm.team import Team
@@ -91,7 +92,7 @@ def _drains(device: torch.device, seconds: float) -> bool:
 
 
 def _returns(wait: Callable[[], object], seconds: float) -> bool:
-    """Whether a wait for the GPU ends in time, and without an error. It gets a thread that can be left behind."""
+    """Whether a wait for the GPU ends in time, and without an error."""
     has_returned = threading.Event()
 
     def try_waiting() -> None:
@@ -99,7 +100,5 @@ def _returns(wait: Callable[[], object], seconds: float) -> bool:
             wait()
             has_returned.set()
 
-    thread = threading.Thread(target=try_waiting, daemon=True)
-    thread.start()
-    thread.join(seconds)
+    run_within(seconds, try_waiting)
     return has_returned.is_set()

@@ -50,12 +50,12 @@ class Board:
                             missing.remove(rank)
 
         if self.reachable and (store := self._store) is not None:
-            _within(seconds + 0.5, partial(collect, store))
+            run_within(seconds + 0.5, partial(collect, store))
         return dict(sorted(answers.copy().items()))
 
     def in_background(self, work: Callable[[], None]) -> None:
         """For `tick`, which cannot wait for answers in the thread that gives them."""
-        _within(0, work)
+        run_within(0, work)
 
     def disconnect(self) -> None:
         """Use the store no more, because it is about to go."""
@@ -89,8 +89,8 @@ class Board:
             self.reachable = False
 
 
-def _within(seconds: float, work: Callable[[], None]) -> None:
-    """A store call blocks for as long as the network is down, so it gets a thread that can be left behind."""
+def run_within(seconds: float, work: Callable[[], None]) -> None:
+    """For what may block for ever, as a store call does while the network is down. Its thread can be left behind."""
     thread = threading.Thread(target=work, daemon=True)
     try:
         thread.start()
