@@ -7,6 +7,7 @@ calls that have become routine go without a round.
 
 import pickle
 import time
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
@@ -34,6 +35,13 @@ from lightning_ddpx.comm.routine import Entry, Routine
 
 if TYPE_CHECKING:
     from lightning_ddpx.comm.team import Team
+
+_REQUESTERS: "weakref.WeakSet[object]" = weakref.WeakSet()  # not a team's, since they outlive a process group
+
+
+def add_requester(requester: object) -> None:
+    """While it lives, this rank may make a request in the middle of any forward or backward."""
+    _REQUESTERS.add(requester)
 
 
 @dataclass(slots=True)
@@ -140,7 +148,7 @@ class Control:
         buckets_sent = None if reducer is None else reducer.buckets_sent
         facts = call.pack(started.facts)
         # Idle members of a subgroup wait in a call of all ranks, and would miss its calls that have no round.
-        keeps_routine = team.world is team and not (step.is_idle or team.may_request)
+        keeps_routine = team.world is team and not (step.is_idle or _REQUESTERS)
         message = Message(
             call.name,
             started.detail,

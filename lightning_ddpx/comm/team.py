@@ -75,7 +75,6 @@ class Team:
         self._faults = 0
         self._abort: Abort | None = None
         self._last_average: torch.Event | None = None
-        self._requesters: weakref.WeakSet[object] = weakref.WeakSet()
         self._subgroups: dict[str, Team] = {}
         self._runs: list[Run] = []
         self._steps: list[Callable[[], StepState]] = []
@@ -102,14 +101,6 @@ class Team:
 
     def link(self) -> Link:
         return self._connected().link(self.backend)
-
-    @property
-    def may_request(self) -> bool:
-        """Whether this rank may make a request in the middle of any forward or backward."""
-        return bool(self._requesters)
-
-    def add_requester(self, requester: object) -> None:
-        self._requesters.add(requester)
 
     # What the innermost run says
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from lightning_ddpx.comm.agree import Explain, Problem, raise_first
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle, Request, StandIn, Turn
+from lightning_ddpx.comm.control import add_requester
 from lightning_ddpx.comm.groups import ALONE, world_team
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
@@ -118,7 +119,7 @@ class Shard:
 
     def _register(self) -> None:
         _SHARDS[self.key] = self
-        world_team().add_requester(self)
+        add_requester(self)
 
     def _ask(self, team: Team, call: Call[_Ask], mine: _Ask) -> Asks:
         return _checked(team.exchange(call, mine, self.key))

@@ -6,14 +6,16 @@ import random
 
 import pytest
 import torch
+import torch.distributed as dist
 from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_ddpx import DistEmbedding, DistributedDataParallel
+from lightning_ddpx._torch import store_of
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.sync.batchnorm import synchronize_batch_norm
 from tests.oracles import assert_same, gradients, randn, share
-from tests.ranks import rank
+from tests.ranks import Ranks, rank
 from tests.rotation import seeds
 from tests.trainer.jobs import Regression, X, deal, own, steps_of, train_alone, trainer
 
@@ -205,3 +207,20 @@ def train_with_a_penalty_alone():
 def test_a_gradient_penalty_is_that_of_one_process(ranks, counts):
     want = train_with_a_penalty_alone()
     assert_same(ranks(len(counts)).run(train_with_a_penalty, counts), [want] * len(counts), 1e-7)
+
+
+def fit_with_a_table_from_an_earlier_group():
+    model, store = Normalized("looks up"), dist.PrefixStore("second", store_of(dist.group.WORLD))
+    number = rank()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store=store, rank=number, world_size=2)
+    trainer(sync_batchnorm=True, max_epochs=1).fit(model, own(deal((6, 6), 3)))
+    return {name: value for name, value in model.state_dict().items() if "table" not in name}
+
+
+def test_a_table_keeps_the_rounds_after_the_process_group_is_replaced():
+    pair = Ranks(2)
+    try:
+        assert_same(pair.run(fit_with_a_table_from_an_earlier_group), [fit_normalized_alone()] * 2)
+    finally:
+        pair.stop()
