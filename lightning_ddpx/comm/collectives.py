@@ -67,13 +67,20 @@ class TensorCall:
     Args:
         idle: Finishes the call on an idle rank, which passes None for its tensor.
         ragged: Whether the first dimension may differ between ranks.
+        repeats: As for a `Call`. Only for a sum of tensors whose shape every rank must have.
     """
 
     def __init__(
-        self, name: str, *, filler: Filler, idle: Callable[[Agreement, None], object], ragged: bool = False
+        self,
+        name: str,
+        *,
+        filler: Filler,
+        idle: Callable[[Agreement, None], object],
+        ragged: bool = False,
+        repeats: bool = False,
     ) -> None:
         self.name, self._finish, self._ragged = name, idle, ragged
-        self._call = Call(name, filler=filler, idle=StandIn(self._stand_in), facts=Spec)
+        self._call = Call(name, filler=filler, idle=StandIn(self._stand_in), facts=Spec, repeats=repeats)
 
     def announce(self, team: Team, tensor: Any, extra: Any = None, detail: Hashable = None) -> Agreement:
         """Raises the same error on every rank, unless all tensors fit."""
