@@ -12,6 +12,12 @@ Op = Literal["sum", "min", "max", "product"]
 Wait = Callable[[], None]
 
 POLL_SECONDS = 0.25
+COMBINE: dict[str, Callable[..., Tensor]] = {
+    "sum": torch.add,
+    "min": torch.minimum,
+    "max": torch.maximum,
+    "product": torch.mul,
+}
 
 
 class Watcher(Protocol):
@@ -102,3 +108,16 @@ def has_cores_for(ranks: int) -> bool:
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def combine_into(result: Tensor, terms: Sequence[Tensor], op: Op, divisor: int = 1) -> None:
+    """Term by term, which gives the same bits on any processor. The first term may be overwritten, or be `result`."""
+    total, *rest = terms
+    if total.dtype in (torch.float16, torch.bfloat16):  # it would round at each term, and could overflow
+        total = total.float()
+    for term in rest:
+        COMBINE[op](total, term, out=total)
+    if divisor != 1:
+        total.div_(divisor)
+    if total is not result:
+        result.copy_(total)

@@ -24,12 +24,16 @@ from lightning_ddpx.comm.transports.base import (
     as_bytes,
     as_real,
     bytes_in_row,
+    combine_into,
     has_cores_for,
 )
 
 _POLL = timedelta(seconds=POLL_SECONDS)
 # A rank that sleeps while gloo's threads fight for its core loses a whole scheduler tick, of up to 4 ms.
 _SPIN_SECONDS = 4e-3
+# gloo's all-reduce and all-gather go round a ring. Up to these sizes, each rank sends its tensor straight to all.
+ONE_HOP_RANKS = 8
+ONE_HOP_BYTES = 128 * 1024  # that one rank sends
 
 
 class _TorchTransport(abc.ABC):
@@ -77,9 +81,7 @@ class _TorchTransport(abc.ABC):
         row_bytes = bytes_in_row(rows)
         sent = [count * row_bytes for count in counts[self.rank]]
         received = [theirs[self.rank] * row_bytes for theirs in counts]
-        options = self._options(dist.AllToAllOptions)
-        work = self._group.alltoall_base(as_bytes(result), as_bytes(rows), received, sent, options)
-        return result, self._wait_for(work)
+        return result, self._start_exchange(as_bytes(result), as_bytes(rows), received, sent)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
         options = self._options(dist.BroadcastOptions)
@@ -109,6 +111,10 @@ class _TorchTransport(abc.ABC):
         parts = list(whole.view(self.size, len(mine)))
         wait = self._wait_for(self._group.allgather([parts], [mine], self._options(AllgatherOptions)))
         wait()
+
+    def _start_exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Wait:
+        options = self._options(dist.AllToAllOptions)
+        return self._wait_for(self._group.alltoall_base(inbox, outbox, received, sent, options))
 
     def _start_all_reduce(self, tensor: Tensor, op: Any) -> Wait:
         options = self._options(dist.AllreduceOptions)
@@ -178,6 +184,20 @@ class GlooTransport(_TorchTransport):
         """On a group of their own, buckets need not keep one order with the other collectives."""
         self._bucket_lane = lane
 
+    def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        row_bytes = bytes_in_row(rows)
+        if not self._takes_one_hop(rows, max(counts) * row_bytes):
+            return super().gather(rows, counts)
+        result = rows.new_empty((sum(counts), *rows.shape[1:]))
+        self._start_sending_to_all(result, rows, [count * row_bytes for count in counts])()
+        return result
+
+    def reduce(self, tensor: Tensor, op: Op) -> None:
+        if self._takes_one_hop(tensor, tensor.nbytes):
+            self._start_combining(tensor, op)()
+        else:
+            super().reduce(tensor, op)
+
     def start_average(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
         if self._bucket_lane is None:
             return super().start_average(buffers, background)
@@ -197,8 +217,27 @@ class GlooTransport(_TorchTransport):
         return options
 
     def _start_mean(self, tensor: Tensor) -> Wait:
+        if self._takes_one_hop(tensor, tensor.nbytes):
+            return self._start_combining(tensor, "sum", divisor=self.size)
         # Dividing first keeps half precision from overflowing.
         return self._start_all_reduce(tensor.div_(self.size), dist.ReduceOp.SUM)
+
+    def _takes_one_hop(self, tensor: Tensor, nbytes: int) -> bool:
+        return tensor.is_cpu and self.size <= ONE_HOP_RANKS and nbytes * (self.size - 1) <= ONE_HOP_BYTES
+
+    def _start_sending_to_all(self, whole: Tensor, mine: Tensor, sizes: list[int]) -> Wait:
+        copies = torch.cat([as_bytes(mine)] * self.size)
+        return self._start_exchange(as_bytes(whole), copies, sizes, [sizes[self.rank]] * self.size)
+
+    def _start_combining(self, tensor: Tensor, op: Op, divisor: int = 1) -> Wait:
+        terms = tensor.new_empty((self.size, *tensor.shape))
+        arrive = self._start_sending_to_all(terms, tensor, [tensor.nbytes] * self.size)
+
+        def wait() -> None:
+            arrive()
+            combine_into(tensor, terms.unbind(), op, divisor)
+
+        return wait
 
     def _wait_for(self, work: Any) -> Wait:
         self._unfinished += 1

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lightning_ddpx.comm.agree import Problem, fail_together
 from lightning_ddpx.comm.transports.base import (
+    COMBINE,
     POLL_SECONDS,
     FlatBuffer,
     Link,
@@ -36,12 +37,6 @@ T = TypeVar("T")
 STAGE_BYTES = 2 * 1024 * 1024
 _BUCKETS_PER_ROUND = 4096
 _LANES = range(2)  # buckets have sockets of their own
-_COMBINE: dict[str, Callable[..., Tensor]] = {
-    "sum": torch.add,
-    "min": torch.minimum,
-    "max": torch.maximum,
-    "product": torch.mul,
-}
 
 
 class SharedMemoryError(RuntimeError):
@@ -167,7 +162,7 @@ class ShmTransport:
 
     def _combine(self, mine: Tensor, result: Tensor, offset: int, op: Op) -> None:
         """Fill `result` with all ranks' elements from `offset` on, combined in rank order."""
-        combine = _COMBINE[op]
+        combine = COMBINE[op]
         for start, stages in self._rounds(mine, len(mine)):
             low, high = max(start, offset), min(start + len(stages[0]), offset + len(result))
             if low < high:
