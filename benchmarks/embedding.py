@@ -8,7 +8,7 @@ from fitting import Contender, check_weights, fused_adamw, peak_mib, race
 from harness import describe_machine, on_ranks, print_header, print_row
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
-from training import tuned
+from training import describe_tuning, tuned, tunings
 
 from lightning_ddpx import DDPXStrategy, DistEmbedding
 
@@ -51,8 +51,7 @@ if __name__ == "__main__":
         on_ranks(2, check_weights, pair)
     dense = {
         "ddp": contender(DDPStrategy, False),
-        "ddp, tuned": contender(partial(tuned, 25), False),
-        "ddp, tuned, 1 MiB buckets": contender(partial(tuned, 1), False),
+        **{f"ddp, tuned, {describe_tuning(*one)}": contender(partial(tuned, *one), False) for one in tunings(25, 1)},
         "DistEmbedding": contender(DDPXStrategy, False),
         "half the table, no communication": contender(None, False, ROWS // 2),
     }

@@ -31,6 +31,7 @@ class Contender:
     optimizers: Callable[[nn.Module], Any]
     strategy: Callable[[], Any] | None  # None: each process trains alone
     keeps_heap: bool = False  # whether it gets the malloc setting that ddpx makes for itself
+    module: "type[Model] | None" = None  # for a step of another kind
 
 
 class Model(L.LightningModule):
@@ -60,7 +61,7 @@ def fit(contender: Contender, steps: int) -> tuple[float, Model]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     gc.collect()
-    model, on_gpu = Model(contender), dist.get_backend() == "nccl"
+    model, on_gpu = (contender.module or Model)(contender), dist.get_backend() == "nccl"
     alone = [dist.get_rank()] if on_gpu else 1
     torch.manual_seed(1 + dist.get_rank())
     loader = DataLoader([contender.batch() for _ in range(WARM_UP_STEPS + steps + 1)], batch_size=None)

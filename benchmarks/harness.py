@@ -1,5 +1,6 @@
 """What the benchmarks share: starting ranks, timing in turns, and reading peak memory. Linux only."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
@@ -11,7 +12,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,8 +23,18 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["lightning_ddpx"])
 
 
-def on_ranks(size: int, function: Callable[..., Any], *args: Any, backend: str = "gloo") -> list[Any]:
-    """Each rank's result of `function(*args)`, in fresh processes of one thread."""
+class Host(NamedTuple):
+    """A network namespace that stands for a machine."""
+
+    namespace: str
+    interface: str
+    address: str
+
+
+def on_ranks(
+    size: int, function: Callable[..., Any], *args: Any, backend: str = "gloo", hosts: Sequence[Host] = ()
+) -> list[Any]:
+    """Each rank's result of `function(*args)`, in fresh processes of one thread. With `hosts`, each has its own."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -31,7 +42,7 @@ def on_ranks(size: int, function: Callable[..., Any], *args: Any, backend: str =
     jobs = []
     for rank in range(size):
         ours, theirs = _CONTEXT.Pipe()
-        process = _CONTEXT.Process(target=_be_rank, args=(rank, size, port, backend, function, args, theirs))
+        process = _CONTEXT.Process(target=_be_rank, args=(rank, size, port, backend, hosts, function, args, theirs))
         process.start()
         theirs.close()
         jobs.append((process, ours))
@@ -87,10 +98,29 @@ def print_header(*cells: str) -> None:
     print_row(*["---"] * len(cells))
 
 
+def _move_to_host(rank: int, hosts: Sequence[Host]) -> None:
+    with Path("/run/netns", hosts[rank].namespace).open() as namespace:
+        if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+            raise OSError(ctypes.get_errno(), f"cannot enter {hosts[rank].namespace}")
+    os.environ.update(MASTER_ADDR=hosts[0].address, GLOO_SOCKET_IFNAME=hosts[rank].interface)
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) >= len(hosts):
+        os.sched_setaffinity(0, [cores[rank]])
+
+
 def _be_rank(
-    rank: int, size: int, port: int, backend: str, function: Callable, args: Sequence, pipe: Connection
+    rank: int,
+    size: int,
+    port: int,
+    backend: str,
+    hosts: Sequence[Host],
+    function: Callable,
+    args: Sequence,
+    pipe: Connection,
 ) -> None:
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
+    if hosts:
+        _move_to_host(rank, hosts)
     torch.set_num_threads(1)
     if backend == "nccl":
         torch.cuda.set_device(rank)

@@ -4,8 +4,10 @@ Two ranks of one thread: on two GPUs with NCCL if there are any, and otherwise o
 """
 
 import argparse
+import inspect
 import statistics
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -49,18 +51,29 @@ def zero(network: nn.Module) -> torch.optim.Optimizer:
     return ZeroRedundancyOptimizer(network.parameters(), torch.optim.AdamW, fused=True)
 
 
-def tuned(bucket_mb: float) -> DDPStrategy:
-    return DDPStrategy(gradient_as_bucket_view=True, static_graph=True, bucket_cap_mb=bucket_mb)
+def tuned(bucket_mb: float, batches_copies: bool = False) -> DDPStrategy:
+    more = {"batched_grad_copy": True} if batches_copies else {}
+    return DDPStrategy(gradient_as_bucket_view=True, static_graph=True, bucket_cap_mb=bucket_mb, **more)
 
 
-def contenders_for(workload: str, bucket_mb: float) -> dict[str, Contender]:
+def tunings(*bucket_sizes: float) -> list[tuple[float, bool]]:
+    """The arguments of `tuned` that are tried."""
+    can_batch = "batched_grad_copy" in inspect.signature(nn.parallel.DistributedDataParallel).parameters
+    return list(product(bucket_sizes, (False, True) if can_batch else (False,)))
+
+
+def describe_tuning(bucket_mb: float, batches_copies: bool) -> str:
+    return f"{bucket_mb} MiB buckets" + (", batched_grad_copy" if batches_copies else "")
+
+
+def contenders_for(workload: str, tuning: tuple[float, bool]) -> dict[str, Contender]:
     network, shape, _ = WORKLOADS[workload]
     of = partial(Contender, network, partial(torch.randn, shape))
     return {
         "ddp": of(fused_adamw, DDPStrategy),
-        "ddp, tuned": of(fused_adamw, partial(tuned, bucket_mb)),
-        "ddp, tuned, our malloc setting": of(fused_adamw, partial(tuned, bucket_mb), keeps_heap=True),
-        "ddp, tuned, ZeRO": of(zero, partial(tuned, bucket_mb)),
+        "ddp, tuned": of(fused_adamw, partial(tuned, *tuning)),
+        "ddp, tuned, our malloc setting": of(fused_adamw, partial(tuned, *tuning), keeps_heap=True),
+        "ddp, tuned, ZeRO": of(zero, partial(tuned, *tuning)),
         "ddpx": of(fused_adamw, DDPXStrategy),
         "ddpx, sharded": of(fused_adamw, partial(DDPXStrategy, shard_optimizer=True)),
         "ddpx, gloo": of(fused_adamw, partial(DDPXStrategy, backend="gloo")),
@@ -70,15 +83,14 @@ def contenders_for(workload: str, bucket_mb: float) -> dict[str, Contender]:
 
 def compare(workload: str, rounds: int) -> dict[str, float]:
     steps, run = WORKLOADS[workload][2], partial(on_ranks, 2, backend=BACKEND)
-    sizes = {size: contenders_for(workload, size)["ddp, tuned"] for size in (1, 5, 25, 100)}
-    by_size = run(race, sizes, steps, 2)[0]
-    contenders = contenders_for(workload, bucket_mb := min(by_size, key=by_size.get))
+    tried = {tuning: contenders_for(workload, tuning)["ddp, tuned"] for tuning in tunings(1, 5, 25, 100)}
+    by_tuning = run(race, tried, steps, 2)[0]
+    contenders = contenders_for(workload, tuning := min(by_tuning, key=by_tuning.get))
     run(check_weights, contenders)
     seconds = run(race, contenders, steps, rounds)[0]
     best = min(value for name, value in seconds.items() if name.split(",")[0] == "ddp")
-    print_header(
-        f"{workload} (tuned: {bucket_mb} MiB buckets)", "step", "over the best stock", "peak memory", "optimizer state"
-    )
+    title = f"{workload} (tuned: {describe_tuning(*tuning)})"
+    print_header(title, "step", "over the best stock", "peak memory", "optimizer state")
     for name, contender in contenders.items():
         peak, state = map(statistics.mean, zip(*run(peak_mib, contender), strict=True))
         print_row(
