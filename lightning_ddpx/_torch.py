@@ -30,6 +30,7 @@ tree_map_only = _pytree.tree_map_only
 copy_each = torch._foreach_copy_
 zero_each = torch._foreach_zero_
 multiply_each = torch._foreach_mul_
+assert_on_device = torch._assert_async  # the host does not wait for it
 count_holders = Tensor._use_count  # type: ignore[attr-defined]
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -71,6 +72,15 @@ def in_backward() -> bool:
 
 def creation_number(node: Any) -> int:
     return node._sequence_nr()
+
+
+def count_saved_indices(node: Any) -> int | None:
+    """Of an embedding's backward. None if reading them would run a hook, such as a checkpoint's."""
+    return node._saved_indices.numel() if node._raw_saved_indices.unpack_hook is None else None
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
 
 
 def node_class(function: type[torch.autograd.Function]) -> type:

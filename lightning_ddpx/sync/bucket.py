@@ -6,6 +6,7 @@ from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from lightning_ddpx._torch import copy_each, count_aliases, count_holders, zero_each
 from lightning_ddpx.comm.transports.base import FlatBuffer, LentBuffer, Transport
@@ -140,6 +141,7 @@ class LoneBucket(Bucket):
             is_own = count_aliases(gradient) <= count_aliases(gradient.new_empty(1)) and not gradient.requires_grad
             if not is_own or gradient.is_conj() or gradient.stride() != self._strides:
                 gradient = parameter.grad = torch.empty_like(parameter).copy_(gradient)
+            increment_version(gradient)  # a collective's write is not counted, and `Lookups` must see it
             self.absent = []
         self.views, self.buffer.tensor = [gradient], gradient.as_strided((gradient.numel(),), (1,))
 

@@ -3,6 +3,8 @@
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, repeat
 from operator import attrgetter, is_
 
@@ -12,20 +14,20 @@ from torch import Tensor
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.graph import keep_backward_on_one_thread
 from lightning_ddpx.comm.team import Team
-from lightning_ddpx.comm.transports.base import FlatBuffer, Transport, Wait
-from lightning_ddpx.sync.bucket import Bucket, LoneBucket, travels_alone
+from lightning_ddpx.comm.transports.base import FlatBuffer, Wait
+from lightning_ddpx.sync.bucket import Bucket, travels_alone
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.heap import keep_freed_memory
 from lightning_ddpx.sync.hooks import BackwardHooks
+from lightning_ddpx.sync.layout import Layout
 from lightning_ddpx.sync.leftovers import average_leftover
 from lightning_ddpx.sync.overlap import OverlapVote
-from lightning_ddpx.sync.plan import plan_buckets
+from lightning_ddpx.sync.plan import latency_bytes
 from lightning_ddpx.sync.report import Report, Verdict
+from lightning_ddpx.sync.rows import RowSync
 
 # A filler's gradients are dropped as they arrive, so what it holds here is from its earlier batches.
 _SYNC = Call("the gradient sync", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=Report)
-# Smaller gradients are copied into their bucket together, in one call.
-_ADOPT_NUMEL = 1 << 15
 _GRAD, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
 
 
@@ -36,8 +38,9 @@ class Reducer:
     build it together, on parameters that they have compared.
 
     Args:
-        capacity: The bytes of a bucket.
+        capacity: The most bytes of a bucket.
         sparse: The ids of the parameters whose gradient is expected to be sparse.
+        tables: The ids of those whose dense gradient is expected to be zero in most rows.
     """
 
     def __init__(
@@ -48,13 +51,15 @@ class Reducer:
         overlapped: bool,
         backend: str = "auto",
         sparse: Collection[int] = (),
+        tables: Collection[int] = (),
     ) -> None:
         self.team, self.parameters = team, parameters
-        self.buckets: list[Bucket] = []
         self.buckets_sent = 0
         self.never_used = set(range(len(parameters)))
         self._name = f"set up in call {team.control.rounds}"
-        self._capacity, self._overlapped, self._backend = capacity, overlapped, backend
+        self._overlapped = overlapped
+        # Asked for each time, since the team connects afresh after a fault in a nested run.
+        self._transport = partial(team.transport, backend=backend)
         self._hooks: BackwardHooks | None = None
         self._comm_hook: CommHook | None = None
         self._vote: OverlapVote | None = None  # only where it takes one to send a bucket early
@@ -63,7 +68,7 @@ class Reducer:
         self._arrived: dict[int, None] = {}  # in order
         self._counted: set[int] = set()  # those that their bucket no longer waits for
         self._waits: list[Wait] = []
-        self._is_fitted = self._is_paused = False
+        self._is_paused = False
         self._lock = threading.RLock()  # autograd runs a thread for each device
 
         devices = {parameter.device for parameter in parameters}
@@ -72,11 +77,17 @@ class Reducer:
         if len(devices) > 1:
             keep_backward_on_one_thread()
         dense = [index for index, one in enumerate(parameters) if one.requires_grad and id(one) not in sparse]
-        self._plan(dense[::-1])
+        self._rows = RowSync(team, parameters, tables, self._transport)
+        self.row_tables = {id(parameters[index]) for index in self._rows.limits}
+        self.layout = Layout(parameters, self._transport, dense[::-1], capacity, self._latency(), self._rows.limits)
         # Twice the gradients, since the heap has holes. It ends with the reducer, should that never be closed.
         lone_bytes = sum(parameter.nbytes for parameter in parameters if travels_alone(parameter))
         self._free_heap = weakref.finalize(self, keep_freed_memory(2 * lone_bytes))
         team.add_reducer(self)
+
+    @property
+    def buckets(self) -> list[Bucket]:
+        return self.layout.buckets
 
     # Setting up
 
@@ -98,12 +109,10 @@ class Reducer:
         self.follow_step()
 
     def use_comm_hook(self, hook: CommHook) -> None:
-        """A hook calls torch.distributed, and expects a bucket without gaps, as torch's are."""
+        """A hook calls torch.distributed, and expects every gradient in a bucket."""
         self._comm_hook, self._shares_queue = hook, True
-        for bucket in self.buckets:
-            bucket.release()
-        self.buckets = []
-        self._plan(list(self._homes))
+        self._rows, self.row_tables = RowSync(self.team, self.parameters, (), self._transport), set()
+        self.layout.suit_comm_hook()
         self._prepare_vote()
 
     def address_to(self, owners: Mapping[int, int] | None) -> None:
@@ -114,11 +123,17 @@ class Reducer:
         """Involves no other rank, since it also runs after one has failed."""
         if self._hooks is not None:
             self._hooks.remove()
-        for bucket in self.buckets:
-            bucket.release()
-        self.buckets, self.buckets_sent, self._waits, self._hooks, self._vote = [], 0, [], None, None
+        self.layout.release()
+        self.buckets_sent, self._waits, self._hooks, self._vote = 0, [], None, None
         self._free_heap()
         self.team.remove_reducer(self)
+
+    def _latency(self) -> int | None:
+        """Of the link that buckets are fitted to. Small ones are of use only where they travel beside backward."""
+        transport = self._transport(self._gpu or torch.device("cpu"))
+        if not self._overlapped or transport.shares_memory:
+            return None
+        return latency_bytes(transport.name, self.team.size)
 
     def _prepare_vote(self) -> None:
         if self._overlapped and self._shares_queue and self._hooks is not None:
@@ -140,6 +155,7 @@ class Reducer:
         """Of which the next sync's backward will start."""
         if self._vote is not None and self.team.overlapping is self:
             self._vote.note_forward(outputs)
+        self._rows.note_forward(outputs)
 
     def start_backward(self) -> None:
         """One that will end in `finish`."""
@@ -154,8 +170,8 @@ class Reducer:
     def accumulate(self, index: int) -> None:
         """A gradient has grown, and will be averaged in some later sync."""
         self._fresh.add(index)
-        if index in self._large:
-            position, slot = self._large[index]
+        if index in self.layout.large:
+            position, slot = self.layout.large[index]
             if position >= self.buckets_sent:
                 with self.team.meter.syncing(f"pack bucket {position}", blocks=False):
                     self.buckets[position].adopt(slot)
@@ -185,17 +201,26 @@ class Reducer:
 
     def _count(self, index: int) -> None:
         """Send the buckets that were waiting only for this gradient."""
-        if index in self._counted or index not in self._homes or self.team.overlapping is not self:
+        if index in self._counted or index not in self.layout.homes or self.team.overlapping is not self:
             return
         if not self._counted:
+            if self._must_fit_first():
+                return
             for bucket in self.buckets:
                 bucket.start_counting()
         self._counted.add(index)
-        self.buckets[self._homes[index]].awaited -= 1
+        self.buckets[self.layout.homes[index]].awaited -= 1
         while self.buckets_sent < len(self.buckets) and self.buckets[self.buckets_sent].awaited == 0:
             if self._vote is not None and not self._vote.allows_overlap():
                 return
             self.send_buckets_up_to(self.buckets_sent + 1)
+
+    def _must_fit_first(self) -> bool:
+        """With three ranks a sum's last bits depend on the buckets, and a resumed run starts with the first ones.
+
+        So where the link has given a model its several buckets, the first sync already uses the fitted ones.
+        """
+        return not self.layout.is_fitted and self.layout.is_cut_for_link and self.team.size > 2
 
     def _count_hidden(self) -> None:
         """The vote could not see inside a reentrant checkpoint, so the ranks compare what has arrived there."""
@@ -215,11 +240,17 @@ class Reducer:
         report = self._report()
         verdict = Verdict.of(self.team.exchange(_SYNC, report, self._name).values())
         leftovers = {index: self.parameters[index].grad for index in report.leftovers}  # before buckets replace them
-        self._average_buckets(verdict)
-        self._average_leftovers(verdict, leftovers)
+        if self._must_fit_first() and not self.buckets_sent:
+            self.layout.refit(replace(verdict, leftovers={}))
+        packed = self._start_remaining_buckets(verdict)
+        tables = self._rows.average(verdict)  # while the buckets are on their way
+        self._finish_buckets(verdict, packed)
+        self._average_leftovers(verdict, leftovers, except_for=tables)
         if self.never_used:
-            self.never_used -= verdict.leftovers.keys() | (self._homes.keys() - verdict.stale)
-        self._refit(verdict)
+            self.never_used -= verdict.leftovers.keys() | (self.layout.homes.keys() - verdict.stale)
+        self.layout.refit(verdict)
+        if given_up := self._rows.give_up():
+            self.layout.take_in(given_up)
         if self._gpu is not None:
             self.team.note_average(self._gpu)
 
@@ -235,7 +266,7 @@ class Reducer:
         self._reset()
 
     def _report(self) -> Report:
-        report = Report(set(), set(), {}, [] if self._is_fitted else list(self._arrived))
+        report = Report(set(), set(), {}, [] if self.layout.is_fitted else list(self._arrived), {})
         for bucket in self.buckets[: self.buckets_sent]:
             report.absent.update(bucket.absent)
         gradients = list(map(_GRAD, self.parameters))
@@ -243,8 +274,8 @@ class Reducer:
             return report
 
         for index, gradient in enumerate(gradients):
-            is_planned = index in self._homes
-            has_bucket_ahead = is_planned and self._homes[index] >= self.buckets_sent
+            is_planned = index in self.layout.homes
+            has_bucket_ahead = is_planned and self.layout.homes[index] >= self.buckets_sent
             is_new = index in self._fresh or self._hooks is None
             if gradient is not None and (gradient.is_sparse or not has_bucket_ahead):
                 sparse_dims = gradient.sparse_dim() if gradient.is_sparse else 0
@@ -254,16 +285,17 @@ class Reducer:
             if is_planned and not is_new:
                 report.stale.add(index)
         report.stale.update(report.absent)
+        report.rows.update(self._rows.count_rows())
         return report
 
     def _is_as_planned(self, gradients: list[Tensor | None]) -> bool:
         """The usual case, found without a loop in Python."""
-        if self.buckets_sent or not len(self._fresh) == len(self._homes) == len(gradients):
+        if self.buckets_sent or not len(self._fresh) == len(self.layout.homes) == len(gradients):
             return False
         return not any(map(is_, gradients, repeat(None))) and not any(map(_IS_SPARSE, gradients))
 
-    def _average_buckets(self, verdict: Verdict) -> None:
-        if self._comm_hook is not None and self._has_news(verdict):  # a hook counts on seeing every bucket
+    def _start_remaining_buckets(self, verdict: Verdict) -> list[Bucket]:
+        if self._comm_hook is not None and self.layout.has_news(verdict):  # a hook counts on seeing every bucket
             self.send_buckets_up_to(len(self.buckets))
         rest = [
             self._packed(position)
@@ -275,16 +307,21 @@ class Reducer:
             by_device.setdefault(bucket.buffer.device, []).append(bucket.buffer)
         for device, buffers in by_device.items():
             self._waits.append(self._transport(device).start_average(buffers, background=False))
+        return rest
+
+    def _finish_buckets(self, verdict: Verdict, rest: list[Bucket]) -> None:
         self._wait()
         for bucket in chain(self.buckets[: self.buckets_sent], rest):
             bucket.give_gradients(except_for=verdict.absent)
         self._reset()
 
-    def _average_leftovers(self, verdict: Verdict, mine: dict[int, Tensor | None]) -> None:
+    def _average_leftovers(self, verdict: Verdict, mine: dict[int, Tensor | None], except_for: list[int]) -> None:
         for index, sparse_dims in verdict.leftovers.items():
+            if index in except_for:
+                continue
             parameter = self.parameters[index]
             mean = average_leftover(self.team, parameter, mine.pop(index, None), sparse_dims)
-            if index in self._homes and index not in verdict.absent:
+            if index in self.layout.homes and index not in verdict.absent:
                 parameter.grad.add_(mean)  # type: ignore[union-attr]
             else:
                 parameter.grad = mean
@@ -295,10 +332,6 @@ class Reducer:
             bucket.pack()
         bucket.address_to(self._owners)
         return bucket
-
-    def _transport(self, device: torch.device) -> Transport:
-        """Asked for each time, since the team connects afresh after a fault in a nested run."""
-        return self.team.transport(device, self._backend)
 
     def _wait(self) -> None:
         while self._waits:
@@ -311,49 +344,3 @@ class Reducer:
         self._counted.clear()
         if self._vote is not None:
             self._vote.reset()
-
-    # The plan
-
-    def _has_news(self, verdict: Verdict) -> bool:
-        return len(verdict.stale) < len(self._homes)
-
-    def _refit(self, verdict: Verdict) -> None:
-        """After the first sync, drop what went unused and follow the order of arrival. Later, only add."""
-        newcomers = [index for index, dims in verdict.leftovers.items() if index not in self._homes and not dims]
-        if not self._is_fitted and self._has_news(verdict):
-            self._is_fitted = True
-            used = (self._homes.keys() - verdict.absent) | set(newcomers)
-            order = dict.fromkeys(chain(verdict.order, self._homes, newcomers))
-            self._plan([index for index in order if index in used])
-        elif newcomers:
-            self._plan([*self._homes, *reversed(newcomers)])
-
-    def _plan(self, order: Sequence[int]) -> None:
-        tensors = [self.parameters[index] for index in order]
-        kinds = [id(tensor) if travels_alone(tensor) else (tensor.dtype, tensor.device) for tensor in tensors]
-        groups = plan_buckets([tensor.nbytes for tensor in tensors], kinds, self._capacity)
-        members = [[order[position] for position in group] for group in groups]
-
-        old = {frozenset(bucket.indices): bucket for bucket in self.buckets}
-        kept = [old.get(frozenset(indices)) for indices in members]
-        self.buckets, old = [], {}  # old memory goes as the gradients move out of it
-        for indices, bucket in zip(members, kept, strict=True):
-            self.buckets.append(bucket or self._new_bucket(indices))
-
-        self._homes = {index: position for position, bucket in enumerate(self.buckets) for index in bucket.indices}
-        self._large = {
-            index: (position, slot)
-            for position, bucket in enumerate(self.buckets)
-            for slot, index in enumerate(bucket.indices)
-            if self.parameters[index].numel() >= _ADOPT_NUMEL and type(bucket) is Bucket
-        }
-
-    def _new_bucket(self, indices: list[int]) -> Bucket:
-        parameters = [self.parameters[index] for index in indices]
-        transport = self._transport(parameters[0].device)
-        if travels_alone(parameters[0]):
-            return LoneBucket(indices, parameters, transport)
-        bucket = Bucket(indices, parameters, transport, is_aligned=self._comm_hook is None)
-        if self._is_fitted:
-            bucket.pack()
-        return bucket

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensor
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, tables_in
 from lightning_ddpx.sync.plan import bucket_bytes
 from lightning_ddpx.sync.reducer import Reducer
+from lightning_ddpx.sync.rows import find_tables
 from lightning_ddpx.sync.synchronizer import GradSyncStrategy
 
 log = logging.getLogger("lightning_ddpx")
@@ -97,6 +98,10 @@ class Replica:
         if self.reducer is not None:
             self.reducer.use_comm_hook(hook)
 
+    def row_tables(self) -> Collection[int]:
+        """The ids of the tables whose gradients may travel by rows, and then reach every rank. The same on all."""
+        return () if self.reducer is None else self.reducer.row_tables
+
     def warn_of_strays(self, optimizers: Iterable[Optimizer]) -> None:
         known = set(map(id, self.module.parameters()))
         stepped = [one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]]
@@ -154,7 +159,8 @@ class Replica:
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         if self.grad_sync is GradSyncStrategy.OVERLAPPED:  # one compiled graph would give all its gradients at its end
-            return call_with_split_graphs(self.module, self._capacity, args, kwargs)
+            graph_bytes = self._capacity if self.reducer is None else self.reducer.layout.graph_bytes
+            return call_with_split_graphs(self.module, graph_bytes, args, kwargs)
         return self.module(*args, **kwargs)
 
     @torch.compiler.disable
@@ -295,7 +301,15 @@ class Replica:
         tables = [part for part in self.module.modules() if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
         sparse = {id(table.weight) for table in tables if table.sparse}
         overlapped = self.grad_sync is GradSyncStrategy.OVERLAPPED
-        self.reducer = Reducer(self.team, list(parameters.values()), self._capacity, overlapped, self._backend, sparse)
+        self.reducer = Reducer(
+            self.team,
+            list(parameters.values()),
+            self._capacity,
+            overlapped,
+            self._backend,
+            sparse,
+            find_tables(self.module),
+        )
         if self._comm_hook is not None:
             self.reducer.use_comm_hook(self._comm_hook)
         on_gradient = self._gradient_arrived if overlapped else self.reducer.accumulate  # a call less for each
