@@ -1,8 +1,9 @@
 """Every use of a private name of torch. tests/test_private_names.py pins each."""
 
+import contextlib
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any, TypeVar
@@ -43,6 +44,13 @@ def count_aliases(tensor: Tensor) -> int:
 
 def count_writes(tensor: Tensor) -> int:
     return tensor._version
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    """In here, operations are hidden from the user's function modes, dispatch modes and `torch.func` transforms."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
 
 
 def sparse_values(tensor: Tensor) -> Tensor:
@@ -106,6 +114,10 @@ def own_parameters(module: nn.Module) -> Mapping[str, Any]:
     return module._parameters
 
 
+def set_own_parameters(module: nn.Module, table: Mapping[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
 def own_buffers(module: nn.Module) -> Mapping[str, Tensor | None]:
     return module._buffers
 
@@ -136,6 +148,17 @@ def call_with_split_graphs(module: nn.Module, bucket_bytes: int, args: Any, kwar
         raise
     finally:
         torchs._active_ddp_module = before
+
+
+def has_compiled() -> bool:
+    """Whether `torch.compile` has traced any code in this process."""
+    return bool(torch._dynamo.convert_frame.input_codes.seen)
+
+
+def before_compiling(callback: Callable[..., None]) -> None:
+    """Does nothing the second time, unless the compiler has been reset."""
+    if callback not in torch._dynamo.callback_handler.start_callbacks:
+        torch._dynamo.callback_handler.register_start_callback(callback)
 
 
 def make_scalers_wait_for_host_copies() -> None:

@@ -220,8 +220,9 @@ def _check_routines(messages: list[Message]) -> None:
     if difference := first_difference(taken):
         raise RankError(
             f"Before {messages[difference.rank].name}, rank {difference.first_rank} and rank {difference.rank} ran "
-            f"different synchronised batch norm layers, or the backward of different calls of them. Of the usual "
-            f"calls, they made {difference.first[0]} and {difference.other[0]}. Every rank must run the same layers."
+            f"different synchronised batch norm layers, or the backward of different calls of them, or different steps "
+            f"of a sharded optimizer. Of the usual calls, they made {difference.first[0]} and {difference.other[0]}. "
+            "Every rank must run the same layers and steps."
         )
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -64,6 +65,7 @@ class MeteredTransport:
     def __init__(self, inner: Transport, meter: Meter, rank: int, size: int) -> None:
         self.name, self.shares_memory, self.shares_queue = inner.name, inner.shares_memory, inner.shares_queue
         self._inner, self._syncing, self._rank, self._size = inner, meter.syncing, rank, size
+        self._add_wait = meter.add_wait
         self._foreign = (size - 1) / size
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
@@ -86,6 +88,16 @@ class MeteredTransport:
         with self._syncing("broadcast", tensor.nbytes * (self._size - 1) * (source == self._rank)):
             self._inner.broadcast(tensor, source)
 
+    def start_gather(self, parts: Sequence[Tensor]) -> Wait:
+        with self._syncing("gather weights", parts[self._rank].nbytes * (self._size - 1), blocks=False):
+            started = self._inner.start_gather(parts)
+        return partial(self._wait, "wait for weights", started)
+
+    def barrier(self) -> None:
+        start = time.perf_counter()
+        self._inner.barrier()
+        self._add_wait(time.perf_counter() - start)
+
     def share_memory(self, nbytes: int) -> list[Tensor]:
         return self._inner.share_memory(nbytes)
 
@@ -96,12 +108,11 @@ class MeteredTransport:
         sent = self._foreign * sum(buffer.tensor.nbytes * (1 if buffer.owners else 2) for buffer in buffers)
         with self._syncing("average buckets", sent, blocks=not background):
             started = self._inner.start_average(buffers, background)
+        return partial(self._wait, "wait for buckets", started)
 
-        def wait() -> None:
-            with self._syncing("wait for buckets"):
-                started()
-
-        return wait
+    def _wait(self, label: str, started: Wait) -> None:
+        with self._syncing(label):
+            started()
 
     def _bytes_for_others(self, rows: Tensor, counts: Sequence[int]) -> int:
         return (len(rows) - counts[self._rank]) * bytes_in_row(rows)

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.collectives import TensorCall, all_reduce, combine
 from lightning_ddpx.comm.reports import RankError
+from lightning_ddpx.sharding.arrivals import Arrivals
 from lightning_ddpx.sharding.clipping import clip_by_norm
 from lightning_ddpx.sharding.embedding import check_only_looked_up, shards_in
 from lightning_ddpx.sharding.optimizer import ShardedOptimizers, rejoin
@@ -35,13 +36,16 @@ class Shards:
         self.tables = shards_in(replica.module)
         self._team, self._replica, self._device, self._optimizers = replica.team, replica, device, optimizers
         self._sharded: ShardedOptimizers | None = None
+        self._arrivals = Arrivals(self._team, replica.module, self._order_of_use)
         self._is_observed = False
         self._to_owners_only = False
         self._has_checked_graph = False
 
     @contextlib.contextmanager
-    def splitting(self, shard_optimizer: bool, is_observed: bool, has_scaler: bool) -> Iterator[None]:
-        """All ranks enter it together. `is_observed` says whether user code may look at the gradients."""
+    def splitting(
+        self, shard_optimizer: bool, is_observed: bool, has_scaler: bool, hook_owners: Sequence[object] = ()
+    ) -> Iterator[None]:
+        """All ranks enter it together. `is_observed` says whether user code runs around the optimizer's step."""
         with contextlib.ExitStack() as undo:
             if self._team.size > 1:
                 for optimizer in self._optimizers():
@@ -51,8 +55,12 @@ class Shards:
                 if shard_optimizer or self.tables:
                     self._is_observed = any(self._team.exchange(_SETUP, is_observed).values())
                 if shard_optimizer:
-                    self._sharded = undo.enter_context(contextlib.closing(ShardedOptimizers(self._team, self.tables)))
-                    self._to_owners_only = self._replica.shares_memory and not (self._is_observed or has_scaler)
+                    sharded = ShardedOptimizers(self._team, self._unowned, self._arrivals)
+                    self._sharded = undo.enter_context(contextlib.closing(sharded))
+                    self._to_owners_only = not (self._is_observed or has_scaler)
+                    undo.callback(self._arrivals.close)
+                    if not self._is_observed:
+                        self._arrivals.allow_delay(hook_owners)
                 for optimizer in self._optimizers():
                     self.adopt(optimizer)
             yield
@@ -69,8 +77,13 @@ class Shards:
         """The parameters that other ranks step."""
         return [] if self._sharded is None else self._sharded.foreign(optimizer)
 
+    def settle(self) -> None:
+        """Wait for any weights that are still in flight."""
+        self._arrivals.settle()
+
     def before_backward(self, loss: Tensor) -> None:
         """If no user code can look at the gradients, each is averaged for its owner alone."""
+        self._arrivals.before_backward()
         if self.tables and not self._has_checked_graph:
             self._has_checked_graph = True
             check_only_looked_up(loss, self.tables)
@@ -78,12 +91,12 @@ class Shards:
             self._replica.address_gradients_to(self._owners())
 
     def after_backward(self) -> None:
-        if not self._to_owners_only:
+        self._arrivals.after_backward()
+        if self._sharded is None or not self._to_owners_only:
             return
         self._replica.address_gradients_to(None)
         if self._replica.is_syncing:
-            for parameter in self.foreign(self._optimizers()[0]):
-                parameter.grad = None
+            self._sharded.drop_foreign_gradients(self._optimizers()[0])
 
     def share_overflow(self, flags: Mapping[torch.device, Tensor]) -> None:
         """A `GradScaler`'s flags, by which it skips a step. An overflow in one rank's rows must stop all."""
@@ -119,6 +132,17 @@ class Shards:
         is_split = self._replica.reducer is not None and (self.tables or self.shards_optimizers)
         if is_split and not all(map(is_torchs, self._optimizers())):
             check_identical(self._team, checksums_of(Inventory(self._replica.module).parameters), _SUSPECT)
+
+    def _unowned(self) -> list[int]:
+        """Every rank gets the rows of such a table's gradient, which are far fewer bytes than its weights."""
+        parts = () if self._replica.shares_memory else self._replica.module.modules()
+        sparse = [id(part.weight) for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse]
+        return [*self.tables, *self._replica.row_tables(), *sparse]
+
+    def _order_of_use(self) -> list[Tensor]:
+        """The reverse of the order in which gradients arrive, on which the ranks have agreed."""
+        buckets = [] if self._replica.reducer is None else self._replica.reducer.buckets
+        return [one for bucket in buckets for one in bucket.parameters][::-1]
 
     def _owners(self) -> Mapping[int, int]:
         assert self._sharded is not None

@@ -11,7 +11,7 @@ from lightning_ddpx.comm.collectives import TensorCall, all_reduce, combine
 from lightning_ddpx.comm.team import Team
 
 # A filler owns parameters, and has their gradients, like any rank.
-_NORM = TensorCall("clipping gradients by their norm", filler=Filler.COUNTS, idle=combine)
+_NORM = TensorCall("clipping gradients by their norm", filler=Filler.COUNTS, idle=combine, repeats=True)
 
 
 @torch.no_grad()

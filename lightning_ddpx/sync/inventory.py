@@ -60,7 +60,8 @@ class Inventory:
         return list(map(id, chain.from_iterable(map(dict.values, filter(None, self._member_tables)))))
 
     def _list_addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.parameters.values()))
+        with _torch.without_subclass_overrides():  # or it would wait for weights that are in flight
+            return list(map(Tensor.data_ptr, self.parameters.values()))
 
     def _list_layouts(self) -> list[tuple]:
         return [(value.dtype, value.device, value.shape, value.stride()) for value in self.parameters.values()]

@@ -90,7 +90,8 @@ class Run(Scope):
         self.model = trainer.model
         self.train(replica, lambda: trainer.optimizers, check_every)
         replica.warn_of_strays(trainer.optimizers)
-        self.enter_context(self.shards.splitting(shard_optimizer, self._may_see_gradients(), scaler is not None))
+        is_observed = self._may_see_gradients()
+        self.enter_context(self.shards.splitting(shard_optimizer, is_observed, scaler is not None, self._hook_owners()))
         self.enter_context(wrapped(plugin, "clip_grad_by_norm", self._clip_by_norm))
         self.enter_context(wrapped(plugin, "clip_grad_by_value", self._clip_by_value))
         if self.shards.tables:

@@ -220,8 +220,8 @@ class DDPXStrategy(StrategyBase):
         return self.model.no_sync() if isinstance(self.model, DistributedDataParallel) else contextlib.nullcontext()
 
     def pre_backward(self, closure_loss: Tensor) -> None:
-        self._scope.replica.before_backward(closure_loss)
         self._scope.shards.before_backward(closure_loss)
+        self._scope.replica.before_backward(closure_loss)
 
     def post_backward(self, closure_loss: Tensor) -> None:
         self._scope.shards.after_backward()
@@ -235,6 +235,7 @@ class DDPXStrategy(StrategyBase):
         self._scope.shards.check_replicas()
 
     def on_validation_start(self) -> None:
+        self._scope.shards.settle()
         self._scope.metrics.take_over_syncs()
         self._scope.replica.share_buffers()
 

@@ -75,6 +75,12 @@ class Transport(Protocol):
 
     def broadcast(self, tensor: Tensor, source: int) -> None: ...
 
+    def start_gather(self, parts: Sequence[Tensor]) -> Wait:
+        """Fill each rank's flat part on all others. It may stay in flight while other calls are made."""
+
+    def barrier(self) -> None:
+        """Only where memory is shared. What any rank wrote before it, all see after it."""
+
     def share_memory(self, nbytes: int) -> list[Tensor]:
         """For each rank, new bytes that all ranks see. Pages that are never touched cost nothing."""
 
@@ -82,6 +88,14 @@ class Transport(Protocol):
 
     def start_average(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
         """Average each buffer over the ranks. Without `background`, the work may be done before this returns."""
+
+
+def wait_for_each(waits: Sequence[Wait]) -> Wait:
+    def wait_for_all() -> None:
+        for wait in waits:
+            wait()
+
+    return wait_for_all
 
 
 def as_bytes(tensor: Tensor) -> Tensor:

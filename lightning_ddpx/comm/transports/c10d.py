@@ -26,7 +26,9 @@ from lightning_ddpx.comm.transports.base import (
     bytes_in_row,
     combine_into,
     has_cores_for,
+    wait_for_each,
 )
+from lightning_ddpx.comm.transports.owners import OwnerMeans, Transfer, has_only_owners
 
 _POLL = timedelta(seconds=POLL_SECONDS)
 # A rank that sleeps while gloo's threads fight for its core loses a whole scheduler tick, of up to 4 ms.
@@ -34,6 +36,9 @@ _SPIN_SECONDS = 4e-3
 # gloo's all-reduce and all-gather go round a ring. Up to these sizes, each rank sends its tensor straight to all.
 ONE_HOP_RANKS = 8
 ONE_HOP_BYTES = 128 * 1024  # that one rank sends
+# gloo's all-to-all says that it is ready to receive only behind the data that it sends, so the two directions would
+# take turns. Of several pieces, two are under way at a time, and fill each other's gaps.
+PIECE_BYTES = 512 * 1024
 
 
 class _TorchTransport(abc.ABC):
@@ -45,6 +50,7 @@ class _TorchTransport(abc.ABC):
     def __init__(self, group: Any) -> None:
         self.rank, self.size = group.rank(), group.size()
         self._group = group
+        self._owner_means = OwnerMeans(self)
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         result = rows.new_empty((sum(counts), *rows.shape[1:]))
@@ -84,10 +90,23 @@ class _TorchTransport(abc.ABC):
         return result, self._start_exchange(as_bytes(result), as_bytes(rows), received, sent)
 
     def broadcast(self, tensor: Tensor, source: int) -> None:
-        options = self._options(dist.BroadcastOptions)
-        options.rootRank = source
-        wait = self._wait_for(self._group.broadcast([as_bytes(tensor)], options))
+        wait = self._start_broadcast(tensor, source)
         wait()
+
+    def start_gather(self, parts: Sequence[Tensor]) -> Wait:
+        if self.size != 2:  # an all-to-all would need a copy for each rank, and an all-gather equal parts
+            return wait_for_each([self._start_broadcast(part, rank) for rank, part in enumerate(parts) if len(part)])
+        return self._start_swap(parts[1 - self.rank], parts[self.rank]).wait
+
+    def start_trade(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Transfer:
+        """An all-to-all of flat tensors, with counts of elements, in which a rank sends nothing to itself."""
+        if self.size == 2:
+            return self._start_swap(inbox, outbox)
+        received, sent = ([count * inbox.element_size() for count in counts] for counts in (received, sent))
+        return self._transfer_of([self._launch_exchange(as_bytes(inbox), as_bytes(outbox), received, sent)])
+
+    def barrier(self) -> None:
+        raise TypeError(f"{self.name} shares no memory between ranks.")
 
     def share_memory(self, nbytes: int) -> list[Tensor]:
         raise TypeError(f"{self.name} shares no memory between ranks.")
@@ -96,13 +115,13 @@ class _TorchTransport(abc.ABC):
         return FlatBuffer(numel, dtype, device)
 
     def start_average(self, buffers: Sequence[FlatBuffer], background: bool) -> Wait:
-        waits = [self._start_mean(buffer.tensor) for buffer in buffers]
+        waits = [self.start_mean(buffer.tensor) for buffer in buffers if not has_only_owners(buffer)]
+        if len(waits) < len(buffers):
+            waits.append(self._owner_means.start(list(filter(has_only_owners, buffers)), are_last=not background))
+        return wait_for_each(waits)
 
-        def wait_for_all() -> None:
-            for wait in waits:
-                wait()
-
-        return wait_for_all
+    @abc.abstractmethod
+    def start_mean(self, tensor: Tensor) -> Wait: ...
 
     def close(self) -> None:
         self._group = None
@@ -113,8 +132,31 @@ class _TorchTransport(abc.ABC):
         wait()
 
     def _start_exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Wait:
-        options = self._options(dist.AllToAllOptions)
-        return self._wait_for(self._group.alltoall_base(inbox, outbox, received, sent, options))
+        return self._wait_for(self._launch_exchange(inbox, outbox, received, sent))
+
+    def _launch_exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Any:
+        return self._group.alltoall_base(inbox, outbox, received, sent, self._options(dist.AllToAllOptions))
+
+    def _start_swap(self, inbox: Tensor, outbox: Tensor) -> Transfer:
+        """Between two ranks."""
+        works, count = [], self._count_pieces(max(inbox.nbytes, outbox.nbytes))
+        for theirs, mine in zip(as_bytes(inbox).tensor_split(count), as_bytes(outbox).tensor_split(count), strict=True):
+            received, sent = [len(theirs)] * 2, [len(mine)] * 2
+            received[self.rank] = sent[self.rank] = 0
+            works.append(self._launch_exchange(theirs, mine, received, sent))
+        return self._transfer_of(works)
+
+    def _count_pieces(self, nbytes: int) -> int:
+        return 1
+
+    def _transfer_of(self, works: list[Any]) -> Transfer:
+        wait = wait_for_each(list(map(self._wait_for, works)))
+        return Transfer(wait, lambda: all(work.is_completed() for work in works))
+
+    def _start_broadcast(self, tensor: Tensor, source: int) -> Wait:
+        options = self._options(dist.BroadcastOptions)
+        options.rootRank = source
+        return self._wait_for(self._group.broadcast([as_bytes(tensor)], options))
 
     def _start_all_reduce(self, tensor: Tensor, op: Any) -> Wait:
         options = self._options(dist.AllreduceOptions)
@@ -123,9 +165,6 @@ class _TorchTransport(abc.ABC):
 
     def _options(self, kind: Any) -> Any:
         return kind()
-
-    @abc.abstractmethod
-    def _start_mean(self, tensor: Tensor) -> Wait: ...
 
     @abc.abstractmethod
     def _wait_for(self, work: Any) -> Wait: ...
@@ -157,7 +196,7 @@ class NcclTransport(_TorchTransport):
         else:
             super()._all_gather(whole, mine)
 
-    def _start_mean(self, tensor: Tensor) -> Wait:
+    def start_mean(self, tensor: Tensor) -> Wait:
         return self._start_all_reduce(tensor, dist.ReduceOp.AVG)
 
     def _wait_for(self, work: Any) -> Wait:
@@ -179,6 +218,8 @@ class GlooTransport(_TorchTransport):
         self._unfinished = 0
         self._may_spin = has_cores_for(size)
         self._bucket_lane: GlooTransport | None = None
+        self._weight_lane: GlooTransport | None = None
+        self._lane_settings = dist.PrefixStore("weights", store), rank, size, timeout, watcher, address
 
     def send_buckets_over(self, lane: "GlooTransport") -> None:
         """On a group of their own, buckets need not keep one order with the other collectives."""
@@ -203,9 +244,16 @@ class GlooTransport(_TorchTransport):
             return super().start_average(buffers, background)
         return self._bucket_lane.start_average(buffers, background)
 
+    def start_gather(self, parts: Sequence[Tensor]) -> Wait:
+        """On a group of its own, so that no other call queues behind it. Few jobs need that, so it is made late."""
+        if self._weight_lane is None:
+            self._weight_lane = GlooTransport(*self._lane_settings)
+        return _TorchTransport.start_gather(self._weight_lane, parts)
+
     def close(self) -> None:
-        if self._bucket_lane is not None:
-            self._bucket_lane.close()
+        for lane in filter(None, (self._bucket_lane, self._weight_lane)):
+            lane.close()
+        vars(self).pop("_lane_settings", None)  # its store must not outlive the group
         if self._unfinished and self._group is not None:
             # gloo's destructor waits for its operations, and these may never end.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._group))
@@ -216,11 +264,14 @@ class GlooTransport(_TorchTransport):
         options.timeout = timedelta(days=20)  # the watcher ends a long wait, with a message that names the late rank
         return options
 
-    def _start_mean(self, tensor: Tensor) -> Wait:
+    def start_mean(self, tensor: Tensor) -> Wait:
         if self._takes_one_hop(tensor, tensor.nbytes):
             return self._start_combining(tensor, "sum", divisor=self.size)
         # Dividing first keeps half precision from overflowing.
         return self._start_all_reduce(tensor.div_(self.size), dist.ReduceOp.SUM)
+
+    def _count_pieces(self, nbytes: int) -> int:
+        return max(nbytes // PIECE_BYTES, 1)
 
     def _takes_one_hop(self, tensor: Tensor, nbytes: int) -> bool:
         return tensor.is_cpu and self.size <= ONE_HOP_RANKS and nbytes * (self.size - 1) <= ONE_HOP_BYTES

@@ -31,6 +31,12 @@ class LocalTransport:
     def broadcast(self, tensor: Tensor, source: int) -> None:
         pass
 
+    def start_gather(self, parts: Sequence[Tensor]) -> Wait:
+        return lambda: None
+
+    def barrier(self) -> None:
+        pass
+
     def share_memory(self, nbytes: int) -> list[Tensor]:
         return [torch.zeros(nbytes, dtype=torch.uint8, device="cpu")]
 

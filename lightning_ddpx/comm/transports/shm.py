@@ -129,6 +129,14 @@ class ShmTransport:
                     part[low - offset : high - offset].copy_(stage[low - start : high - start])
         return result
 
+    def start_gather(self, parts: Sequence[Tensor]) -> Wait:
+        for source, part in enumerate(parts):
+            self.broadcast(part, source)
+        return lambda: None
+
+    def barrier(self) -> None:
+        self.mesh.share()
+
     def share_memory(self, nbytes: int) -> list[Tensor]:
         return share_memory(self.mesh, nbytes)
 

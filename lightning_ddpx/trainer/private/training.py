@@ -69,6 +69,7 @@ class EpochLoop(_TrainingEpochLoop):
         undo = contextlib.ExitStack()
         with undo, assigned(self, "until_epoch_ends", undo):
             super().run(data_fetcher)
+        self.scope.shards.settle()
 
     def on_run_start(self, data_fetcher: Any) -> None:
         """After the hooks that start an epoch, which may change what a sampler draws."""
