@@ -63,7 +63,7 @@ def tunings(*bucket_sizes: float) -> list[tuple[float, bool]]:
 
 
 def describe_tuning(bucket_mb: float, batches_copies: bool) -> str:
-    return f"{bucket_mb} MiB buckets" + (", batched_grad_copy" if batches_copies else "")
+    return f"{bucket_mb:g} MiB buckets" + (", batched_grad_copy" if batches_copies else "")
 
 
 def contenders_for(workload: str, tuning: tuple[float, bool]) -> dict[str, Contender]:

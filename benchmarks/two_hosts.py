@@ -3,27 +3,34 @@
 The hosts are network namespaces, each with one rank of one thread. A token bucket at both ends of their link sets its
 rate. It needs root, and `ip` and `tc` from iproute2. Bytes include the packets' headers. A packet is one that the
 kernel hands to the link, which may hold up to 64 KiB of TCP segments.
+
+A quick run: python benchmarks/two_hosts.py text --contenders ddpx --ddpx-sizes 1 4 --rounds 1 --no-check
 """
 
 import argparse
 import contextlib
 import os
+import signal
 import statistics
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
-from fitting import WARM_UP_STEPS, Contender, Model, check_weights, fit, fused_adamw, race
+from fitting import WARM_UP_STEPS, Contender, Model, check_weights, fit, fused_adamw
 from harness import Host, describe_machine, on_ranks, print_header, print_row
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from training import describe_tuning, tuned, tunings
 
 from lightning_ddpx import ClipLoss, DDPXStrategy
+from lightning_ddpx.sync import layout
 
+CONTENDERS = "ddp", "ddpx", "sharded"
 LINK = "wire"
 BURST, LATENCY = "128kb", "50ms"  # at 1gbit, an idle link saves up a millisecond of traffic, and queues 6 MB
 VOCABULARY, WIDTH, TOKENS = 30_522, 384, (8, 32)
@@ -98,7 +105,7 @@ def towers_and_loss() -> nn.Module:
     return towers().append(ClipLoss())
 
 
-# The network, its batch, its module, the steps that are timed in a round, and the bucket sizes that tuning tries.
+# The network, its batch, its module, the steps that are timed in a round, and the bucket sizes of tuned ddp.
 WORKLOADS = {
     "text": (text, partial(torch.randint, VOCABULARY, TOKENS), Counted, 5, (1, 5, 25)),
     "layers": (layers, partial(torch.randn, *TOKENS, WIDTH), Counted, 5, (1, 5, 25)),
@@ -123,35 +130,71 @@ def measure(contenders: Mapping[str, Contender], steps: int, rounds: int) -> dic
     return {name: Step(*map(statistics.median, zip(*own, strict=True))) for name, own in turns.items()}
 
 
-def compare(workload: str, hosts: list[Host], rounds: int, bucket_sizes: list[float]) -> None:
-    network, batch, module, steps, sizes = WORKLOADS[workload]
+class FixedBuckets(DDPXStrategy):
+    """For tuning by hand. `bucket_size_mb` is only a bound, so this size stands in for the one that fits the link."""
+
+    def __init__(self, size_mb: float, **options: Any) -> None:
+        super().__init__(**options)
+        self._fixed_size = mock.patch.object(layout, "fit_to_link", lambda *_: int(size_mb * 2**20))
+
+    def setup(self, trainer: Any) -> None:
+        self._fixed_size.start()
+        super().setup(trainer)
+
+    def teardown(self) -> None:
+        super().teardown()
+        self._fixed_size.stop()
+
+
+def list_strategies(options: argparse.Namespace, ddp_sizes: Sequence[float]) -> dict[str, Callable[[], Any]]:
+    strategies: dict[str, Callable[[], Any]] = {}
+    if "ddp" in options.contenders:
+        for tuning in tunings(*options.ddp_sizes or ddp_sizes):
+            strategies[f"ddp, {describe_tuning(*tuning)}"] = partial(tuned, *tuning)
+    for key, name in (("ddpx", "ddpx"), ("sharded", "ddpx, sharded")):
+        if key in options.contenders:
+            shards = {"shard_optimizer": key == "sharded"}
+            strategies[name] = partial(DDPXStrategy, **shards)
+            for size in options.ddpx_sizes:
+                strategies[f"{name}, {size:g} MiB buckets"] = partial(FixedBuckets, size, **shards)
+    return strategies
+
+
+def compare(workload: str, hosts: list[Host], options: argparse.Namespace) -> None:
+    network, batch, module, steps, ddp_sizes = WORKLOADS[workload]
     of, run = partial(Contender, network, batch, fused_adamw, module=module), partial(on_ranks, 2, hosts=hosts)
-    by_tuning = run(race, {tuning: of(partial(tuned, *tuning)) for tuning in tunings(*sizes)}, steps, 1)[0]
-    tuning = min(by_tuning, key=by_tuning.get)
-    contenders = {
-        "ddp, tuned": of(partial(tuned, *tuning)),
-        "ddpx": of(DDPXStrategy),
-        "ddpx, sharded": of(partial(DDPXStrategy, shard_optimizer=True)),
-    }
-    for size in bucket_sizes:
-        contenders[f"ddpx, bucket_size_mb={size:g}"] = of(partial(DDPXStrategy, bucket_size_mb=size))
-    run(check_weights, contenders)
-    results = run(measure, contenders, steps, rounds)[0]
-    print_header(f"{workload} (tuned: {describe_tuning(*tuning)})", "step", "over tuned ddp", "sent", "packets")
+    contenders = {name: of(strategy) for name, strategy in list_strategies(options, ddp_sizes).items()}
+    if not options.no_check:
+        run(check_weights, {"ddp": of(DDPStrategy), **contenders})
+    results = run(measure, contenders, options.steps or steps, options.rounds)[0]
+    best = min((step.seconds for name, step in results.items() if name.startswith("ddp,")), default=None)
+    print_header(workload, "step", "over the best ddp", "sent", "packets")
     for name, step in results.items():
-        speed = results["ddp, tuned"].seconds / step.seconds
-        cells = f"{step.seconds * 1e3:.4g} ms", f"{speed:.2f}x", f"{step.sent_bytes / 1e6:.3g} MB"
-        print_row(name, *cells, f"{step.packets:.0f}")
+        speed = "" if best is None else f"{best / step.seconds:.2f}x"
+        print_row(name, f"{step.seconds * 1e3:.4g} ms", speed, f"{step.sent_bytes / 1e6:.3g} MB", f"{step.packets:.0f}")
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    sizes: dict[str, Any] = {"type": float, "nargs": "+", "default": [], "metavar": "MIB"}
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--ddp-sizes", **sizes, help="the bucket sizes of tuned ddp, in place of the workload's")
+    parser.add_argument("--ddpx-sizes", **sizes, help="also run ddpx with buckets of these sizes, up to 25")
+    parser.add_argument("--rate", default="1gbit", help="of the link in each direction, as tc writes it")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, help="that are timed in a round, in place of the workload's")
+    parser.add_argument("--no-check", action="store_true", help="skip comparing the weights with those of ddp")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - WORKLOADS.keys():
+        parser.error(f"{min(unknown)} is not one of {', '.join(WORKLOADS)}")
+    return options
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}; all by default")
-    parser.add_argument("--rate", default="1gbit", help="of the link in each direction, as tc writes it")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--bucket-sizes", type=float, nargs="+", default=[], help="also run ddpx with these, in MiB")
-    options = parser.parse_args()
-    print(f"{describe_machine()}; tbf rate {options.rate} burst {BURST} latency {LATENCY}")
-    with linked_hosts(options.rate) as pair:
-        for name in options.workloads or WORKLOADS:
-            compare(name, pair, options.rounds, options.bucket_sizes)
+    chosen = parse_options()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are deleted then too
+    print(f"{describe_machine()}; tbf rate {chosen.rate} burst {BURST} latency {LATENCY}")
+    with linked_hosts(chosen.rate) as pair:
+        for name in chosen.workloads or WORKLOADS:
+            compare(name, pair, chosen)

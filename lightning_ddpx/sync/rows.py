@@ -46,8 +46,9 @@ class RowSync:
         self._times_whole: Counter[int] = Counter()
 
     def note_forward(self, outputs: Sequence[Tensor]) -> None:
-        if tables := {id(table) for index in self.limits if not (table := self._parameters[index]).is_cpu}:
-            self._lookups.watch(tables, outputs)
+        tables = [self._parameters[index] for index in self.limits]
+        if watched := {id(table) for table in tables if table.requires_grad and not table.is_cpu}:
+            self._lookups.watch(watched, outputs)
 
     def count_rows(self) -> dict[int, int]:
         """For this rank's report."""

@@ -51,7 +51,7 @@ class DDPXStrategy(StrategyBase):
 
     Args:
         backend: "shm", "gloo" or "nccl". "auto" is nccl on CUDA, shm for CPU ranks of one host, and otherwise gloo.
-        bucket_size_mb: How much gradient, in MiB, travels together.
+        bucket_size_mb: The most gradient, in MiB, that travels together.
         broadcast_buffers: Whether all ranks get rank 0's buffers before each training step and before validation.
         grad_sync: "overlapped", "synchronous", or "no_sync", under which replicas drift apart. "auto" is the faster
             of the first two for the backend.
