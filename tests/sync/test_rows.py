@@ -16,7 +16,7 @@ from lightning_ddpx.sync import plan
 from lightning_ddpx.sync.rows import PATIENCE
 from lightning_ddpx.sync.wrapper import replica_of
 from tests.gpu.devices import gpu, host_waits
-from tests.oracles import assert_same, gradients, randn
+from tests.oracles import assert_same, gradients
 from tests.ranks import rank
 from tests.sync.test_wrapper import MODES, wrapped
 from tests.trainer import jobs
@@ -86,6 +86,25 @@ class Bag(Plain):
 
     def embed(self, ids, number):
         return self.table(ids, per_sample_weights=ids.double().cos())
+
+
+class RaggedBag(Plain):
+    make_table = partial(nn.EmbeddingBag, ROWS, WIDTH, mode="max", padding_idx=0)
+
+    def embed(self, ids, number):
+        return self.table(ids.flatten(), torch.arange(3, device=ids.device).square())
+
+
+class Positions(Plain):
+    """As in BERT, the ids are views of a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("places", torch.arange(ROWS).expand(1, -1), persistent=False)
+
+    def embed(self, ids, number):
+        places = self.places[:, : 3 + number]
+        return self.table(places) * self.table(places[:, 1:2].expand(len(ids), 3 + number))
 
 
 class SeveralLookups(Plain):
@@ -306,7 +325,8 @@ def assert_exact(results, case, device):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", CASES)
 def test_the_gradient_is_exact_and_the_same_bits_on_all_ranks(ranks, case, mode):
-    assert_exact(ranks(3).run(sync_case, case, mode), case, "cpu")
+    size = 2 if case is Compiled else 3  # other tests have made those two load the compiler
+    assert_exact(ranks(size).run(sync_case, case, mode), case, "cpu")
 
 
 def follow_a_table(whole_steps):
