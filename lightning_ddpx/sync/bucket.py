@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Container, Mapping, Sequence
 from itertools import accumulate, groupby
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from lightning_ddpx.comm.transports.base import FlatBuffer, LentBuffer, Transpor
 LONE_BYTES = 4 * 2**20
 # A GPU's vectorised kernels, such as those of fused optimizers, need this. They take a slower path otherwise.
 ALIGNMENT_BYTES = 16
+_REQUIRES_GRAD = attrgetter("requires_grad")
 
 
 def travels_alone(parameter: Tensor) -> bool:
@@ -46,7 +48,7 @@ class Bucket:
 
     def start_counting(self) -> None:
         """If all its parameters are frozen, the count never reaches zero, and the bucket waits for the sync."""
-        self.awaited = sum(parameter.requires_grad for parameter in self.parameters) or -1
+        self.awaited = sum(map(_REQUIRES_GRAD, self.parameters)) or -1
 
     def adopt(self, slot: int) -> None:
         """Move one gradient in now, which frees it while it is still in the cache."""

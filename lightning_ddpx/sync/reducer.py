@@ -203,14 +203,15 @@ class Reducer:
         """Send the buckets that were waiting only for this gradient."""
         if index in self._counted or index not in self.layout.homes or self.team.overlapping is not self:
             return
+        buckets = self.layout.buckets  # not the property, since this runs for every gradient
         if not self._counted:
             if self._must_fit_first():
                 return
-            for bucket in self.buckets:
+            for bucket in buckets:
                 bucket.start_counting()
         self._counted.add(index)
-        self.buckets[self.layout.homes[index]].awaited -= 1
-        while self.buckets_sent < len(self.buckets) and self.buckets[self.buckets_sent].awaited == 0:
+        buckets[self.layout.homes[index]].awaited -= 1
+        while self.buckets_sent < len(buckets) and buckets[self.buckets_sent].awaited == 0:
             if self._vote is not None and not self._vote.allows_overlap():
                 return
             self.send_buckets_up_to(self.buckets_sent + 1)
@@ -270,7 +271,7 @@ class Reducer:
         for bucket in self.buckets[: self.buckets_sent]:
             report.absent.update(bucket.absent)
         gradients = list(map(_GRAD, self.parameters))
-        if self._is_as_planned(gradients):
+        if not report.absent and self._is_as_planned(gradients):
             return report
 
         for index, gradient in enumerate(gradients):
@@ -290,8 +291,10 @@ class Reducer:
 
     def _is_as_planned(self, gradients: list[Tensor | None]) -> bool:
         """The usual case, found without a loop in Python."""
-        if self.buckets_sent or not len(self._fresh) == len(self.layout.homes) == len(gradients):
+        if not len(self._fresh) == len(self.layout.homes) == len(gradients):
             return False
+        if self.buckets_sent:  # a gradient that is here after its bucket has left came late
+            return self.buckets_sent == len(self.buckets) and all(map(is_, gradients, repeat(None)))
         return not any(map(is_, gradients, repeat(None))) and not any(map(_IS_SPARSE, gradients))
 
     def _start_remaining_buckets(self, verdict: Verdict) -> list[Bucket]:
