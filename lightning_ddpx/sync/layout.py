@@ -8,12 +8,11 @@ from torch import Tensor
 
 from lightning_ddpx.comm.transports.base import Transport
 from lightning_ddpx.sync.bucket import Bucket, LoneBucket, travels_alone
-from lightning_ddpx.sync.plan import fit_to_link, plan_buckets
+from lightning_ddpx.sync.plan import fit_graphs, fit_to_link, plan_buckets
 from lightning_ddpx.sync.report import Verdict
 
 # Smaller gradients are copied into their bucket together, in one call.
 _ADOPT_NUMEL = 1 << 15
-_GRAPHS = 8  # each further one takes time to compile, and keeps operations from being fused
 
 
 class Layout:
@@ -103,7 +102,7 @@ class Layout:
         total = sum(sizes)
         target = self._capacity if self._latency is None else fit_to_link(total, self._latency, self._capacity)
         self.is_cut_for_link = target < min(total, self._capacity)
-        self.graph_bytes = min(max(target, total // _GRAPHS), self._capacity)
+        self.graph_bytes = fit_graphs(total, target, self._capacity)
 
         groups = [[others[position] for position in one] for one in plan_buckets(sizes, kinds, self._capacity, target)]
         groups += [[index] for index in self._tables - self._left_out if index in self._order]

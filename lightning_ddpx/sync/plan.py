@@ -8,6 +8,7 @@ from numbers import Real
 LATENCY_BYTES = {"gloo": 128 * 2**10, "nccl": 512 * 2**10}
 SMALLEST_BUCKET_BYTES = 2**20
 LAST_BUCKET_SHARE = 0.25  # of the others' size
+GRAPHS = 8  # each further one takes time to compile, and keeps operations from being fused
 # A smaller table is not worth a collective of its own.
 SMALLEST_TABLE_BYTES = 2 * 2**20
 # Rows leave only after backward, and must be found and added up. So they may cost only this share of the whole table.
@@ -31,6 +32,11 @@ def fit_to_link(total: int, latency: int, capacity: int) -> int:
     Each bucket costs a latency, and the link idles for about one bucket. The sum of the two is least at this size.
     """
     return min(max(math.isqrt(total * latency), SMALLEST_BUCKET_BYTES), capacity)
+
+
+def fit_graphs(total: int, bucket: int, capacity: int) -> int:
+    """The bytes of gradients for each graph that the compiler cuts a model into."""
+    return min(max(bucket, total // GRAPHS), capacity)
 
 
 def most_rows(rows: int, row_bytes: int, ranks: int, latency: int) -> int:

@@ -14,7 +14,7 @@ from lightning_ddpx.sync.bucket import LoneBucket
 from lightning_ddpx.sync.lookups import Lookups
 from lightning_ddpx.sync.report import Verdict
 
-PATIENCE = 8  # after going whole in this many syncs running, a table is left to the buckets
+PATIENCE = 8  # after going whole in this many consecutive syncs, a table is left to the buckets
 
 
 def find_tables(module: nn.Module) -> set[int]:

@@ -312,7 +312,7 @@ class Compiled(Regression):
     forward = training_step
 
 
-def fit_compiled(has_trainer):
+def fit_compiled(has_trainer, bucket_size_mb):
     """How many buckets had left as each compiled graph's backward began."""
     torch.compiler.reset()
     model, sent, batch = Compiled(), [], X[2 * rank() :][:2]
@@ -325,7 +325,7 @@ def fit_compiled(has_trainer):
 
         return run
 
-    options = {"bucket_size_mb": 0.5}
+    options = {"bucket_size_mb": bucket_size_mb}
     if has_trainer:
         trainer(options, accelerator="cuda").fit(torch.compile(model, backend=backend), own([[batch]] * 2))
     else:
@@ -338,10 +338,10 @@ def fit_compiled(has_trainer):
     return sent[len(sent) // 2 :], on_cpu(model.state_dict())
 
 
-@pytest.mark.parametrize("has_trainer", [True, False])
-def test_a_compiled_model_is_cut_so_that_its_buckets_overlap(gpus, has_trainer):
+@pytest.mark.parametrize(("has_trainer", "bucket_size_mb"), [(True, 0.5), (False, 25)])
+def test_a_compiled_model_is_cut_so_that_its_buckets_overlap(gpus, has_trainer, bucket_size_mb):
     want = train_alone(Compiled(), [X[:4]], lambda model, index, batch: model(batch, index))
-    for sent, weights in gpus(2).run(fit_compiled, has_trainer):
+    for sent, weights in gpus(2).run(fit_compiled, has_trainer, bucket_size_mb):
         assert len(sent) > 1 and sent[0] == 0 and sent[-1] > 0, sent
         assert_same(weights, want)
 

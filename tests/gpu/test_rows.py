@@ -1,15 +1,14 @@
 """On a GPU the host must know how many rows of a table's gradient to send, without reading it."""
 
 import pytest
-import torch
 from torch.autograd.graph import get_gradient_edge
 
-from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.sync.rows import PATIENCE
 from tests.gpu.devices import gpu, on_cpu
-from tests.oracles import assert_same
+from tests.oracles import assert_same, gradients
 from tests.ranks import rank
 from tests.sync import test_rows as on_host
-from tests.sync.test_rows import ROWS, TABLE_BYTES, Plain, any_table_pays, draw_ids
+from tests.sync.test_rows import ROWS, TABLE_BYTES, OneRankSkips, Plain, any_table_pays, draw_ids
 from tests.sync.test_wrapper import wrapped
 
 
@@ -25,30 +24,32 @@ def test_rows_also_travel_in_the_synchronous_mode(gpus):
 @pytest.mark.parametrize("shards", [False, True])
 def test_a_trainer_with_fillers_and_idle_ranks(gpus, shards):
     job = {"shard_optimizer": shards}, 1, {"accelerator": "cuda"}
-    for weights, sent_in_a_regular_step, _ in gpus(2).run(on_host.fit_tokens, *job):
+    for weights, sent_in_a_regular_step, sent_in_all in gpus(2).run(on_host.fit_tokens, *job):
         assert_same(on_cpu(weights), on_host.train_tokens_alone(1))
-        assert shards or sent_in_a_regular_step < TABLE_BYTES / 4
-
-
-def overflow_on_one_rank():
-    model, scaler, meter = Plain().float().to(gpu()), torch.amp.GradScaler(init_scale=4.0), find_team().meter
-    model.head.requires_grad_(False)  # so only the table's rows can tell the other rank
-    optimizer, scales = torch.optim.SGD(model.table.parameters(), lr=0.1), []
-    with any_table_pays(), wrapped(model) as wrapper:
-        before = meter.sent_bytes
-        for step in range(2):
-            optimizer.zero_grad()
-            with torch.autocast("cuda", torch.float16):
-                loss = wrapper(draw_ids(rank(), step, gpu()), rank())
-            scaler.scale(loss * (1e6 if step and rank() else 1)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-            scales.append(scaler.get_scale())
-    return scales, meter.sent_bytes - before < TABLE_BYTES / 4
+        assert shards or sent_in_a_regular_step < TABLE_BYTES / 4 < TABLE_BYTES < sent_in_all
 
 
 def test_an_overflow_in_one_ranks_rows_reaches_every_scaler(gpus):
-    assert gpus(2).run(overflow_on_one_rank) == [([4, 2], True)] * 2
+    assert gpus(2).run(on_host.overflow_on_one_rank, on_gpu=True) == [([4, 2], True)] * 2
+
+
+def share_a_table():
+    """The older wrapper has given up on rows, and averages the table in place before the newer one's turn."""
+    older, newer, ids = OneRankSkips().to(gpu()), Plain().to(gpu()), draw_ids(rank(), 0, gpu())
+    newer.table = older.table
+    with any_table_pays(), wrapped(older) as first:
+        for _ in range(PATIENCE):
+            (first(ids, 1) + older.table.weight.sum()).backward()
+        older.zero_grad()
+        with wrapped(newer) as second:
+            (second(ids, rank()) + first(ids, 0)).backward()
+    return gradients(newer)
+
+
+def test_another_wrappers_average_counts_as_a_write(gpus):
+    model = Plain()
+    (sum(model(draw_ids(number, 0), number) for number in range(2)) / 2).backward()
+    assert_same(gpus(2).run(share_a_table), [gradients(model)] * 2)
 
 
 def write_unseen():

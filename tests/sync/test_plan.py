@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_ddpx.sync import plan
-from lightning_ddpx.sync.plan import bucket_bytes, fit_to_link, latency_bytes, most_rows, plan_buckets
+from lightning_ddpx.sync.plan import bucket_bytes, fit_graphs, fit_to_link, latency_bytes, most_rows, plan_buckets
 
 TENSORS = st.lists(st.tuples(st.integers(0, 40), st.sampled_from("ab")))
 LATENCIES = st.builds(latency_bytes, st.sampled_from(["gloo", "nccl"]), st.integers(2, 1024))
@@ -57,6 +57,11 @@ def test_no_allowed_bucket_size_loses_less_time_than_the_fitted_one(total, laten
     size = fit_to_link(total, latency, capacity)
     assert min(2**20, capacity) <= size <= capacity
     assert lost(size) <= lost(min(other, capacity)) + 1
+
+
+@pytest.mark.parametrize(("total", "size"), [(8, 2), (40, 5), (800, 25)])
+def test_a_compiled_graph_holds_a_bucket_or_an_eighth_of_the_model_within_the_bound(total, size):
+    assert fit_graphs(total, bucket=2, capacity=25) == size
 
 
 @given(st.integers(1, 10**6), st.integers(1, 4096), st.integers(2, 1024), LATENCIES)

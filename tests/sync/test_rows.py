@@ -167,6 +167,11 @@ class IndexedFirst(OnlyOnTheHost):
         return self.table.weight[ids // 2] + self.table(ids)
 
 
+class ManyRepeats(OnlyOnTheHost):
+    def embed(self, ids, number):
+        return self.table(ids.repeat(100, 1)) / 100
+
+
 class Tied(Whole):
     def __init__(self):
         super().__init__()
@@ -200,6 +205,11 @@ class SparseOnOneRank(Whole):
 class TensorHook(Whole):
     def prepare(self):
         self.table.weight.register_hook(lambda gradient: gradient + 1)
+
+
+class ScalingHook(OnlyOnTheHost):
+    def prepare(self):
+        self.table.weight.register_hook(lambda gradient: gradient * 3)
 
 
 class HookOnData(Whole):
@@ -386,6 +396,28 @@ def test_by_default_only_few_rows_of_a_large_table_travel_and_only_over_a_networ
             assert tables == ["words.weight"] and sent == [100 * (256 + 8) + places, words + places]
         else:
             assert not tables
+
+
+def overflow_on_one_rank(on_gpu=False):
+    device, meter = gpu() if on_gpu else torch.device("cpu"), find_team().meter
+    model, scaler = Plain().float().to(device), torch.amp.GradScaler(device.type, init_scale=4.0)
+    model.head.requires_grad_(False)  # so only the table's rows can tell the other rank
+    optimizer, scales = torch.optim.SGD(model.table.parameters(), lr=0.1), []
+    with any_table_pays(), wrapped(model, backend="auto" if on_gpu else "gloo") as wrapper:
+        before = meter.sent_bytes
+        for step in range(2):
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.float16):
+                loss = wrapper(draw_ids(rank(), step, device), rank())
+            scaler.scale(loss * (1e6 if step and rank() else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+    return scales, meter.sent_bytes - before < TABLE_BYTES / 4
+
+
+def test_an_overflow_in_one_ranks_rows_reaches_every_scaler(ranks):
+    assert ranks(2).run(overflow_on_one_rank) == [([4, 2], True)] * 2
 
 
 class Tokens(jobs.Regression):
