@@ -14,7 +14,7 @@ from lightning_ddpx.sync.bucket import LoneBucket
 from lightning_ddpx.sync.lookups import Lookups
 from lightning_ddpx.sync.report import Verdict
 
-PATIENCE = 8  # after going whole in this many syncs running, a table is left to the buckets
+PATIENCE = 8  # after going whole in this many consecutive syncs, a table is left to the buckets
 
 
 def find_tables(module: nn.Module) -> set[int]:
@@ -46,8 +46,9 @@ class RowSync:
         self._times_whole: Counter[int] = Counter()
 
     def note_forward(self, outputs: Sequence[Tensor]) -> None:
-        if tables := {id(table) for index in self.limits if not (table := self._parameters[index]).is_cpu}:
-            self._lookups.watch(tables, outputs)
+        tables = [self._parameters[index] for index in self.limits]
+        if watched := {id(table) for table in tables if table.requires_grad and not table.is_cpu}:
+            self._lookups.watch(watched, outputs)
 
     def count_rows(self) -> dict[int, int]:
         """For this rank's report."""

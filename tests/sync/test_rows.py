@@ -16,7 +16,7 @@ from lightning_ddpx.sync import plan
 from lightning_ddpx.sync.rows import PATIENCE
 from lightning_ddpx.sync.wrapper import replica_of
 from tests.gpu.devices import gpu, host_waits
-from tests.oracles import assert_same, gradients, randn
+from tests.oracles import assert_same, gradients
 from tests.ranks import rank
 from tests.sync.test_wrapper import MODES, wrapped
 from tests.trainer import jobs
@@ -88,6 +88,25 @@ class Bag(Plain):
         return self.table(ids, per_sample_weights=ids.double().cos())
 
 
+class RaggedBag(Plain):
+    make_table = partial(nn.EmbeddingBag, ROWS, WIDTH, mode="max", padding_idx=0)
+
+    def embed(self, ids, number):
+        return self.table(ids.flatten(), torch.arange(3, device=ids.device).square())
+
+
+class Positions(Plain):
+    """As in BERT, the ids are views of a buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("places", torch.arange(ROWS).expand(1, -1), persistent=False)
+
+    def embed(self, ids, number):
+        places = self.places[:, : 3 + number]
+        return self.table(places) * self.table(places[:, 1:2].expand(len(ids), 3 + number))
+
+
 class SeveralLookups(Plain):
     def embed(self, ids, number):
         weight = self.table.weight
@@ -148,6 +167,11 @@ class IndexedFirst(OnlyOnTheHost):
         return self.table.weight[ids // 2] + self.table(ids)
 
 
+class ManyRepeats(OnlyOnTheHost):
+    def embed(self, ids, number):
+        return self.table(ids.repeat(100, 1)) / 100
+
+
 class Tied(Whole):
     def __init__(self):
         super().__init__()
@@ -181,6 +205,11 @@ class SparseOnOneRank(Whole):
 class TensorHook(Whole):
     def prepare(self):
         self.table.weight.register_hook(lambda gradient: gradient + 1)
+
+
+class ScalingHook(OnlyOnTheHost):
+    def prepare(self):
+        self.table.weight.register_hook(lambda gradient: gradient * 3)
 
 
 class HookOnData(Whole):
@@ -306,7 +335,8 @@ def assert_exact(results, case, device):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("case", CASES)
 def test_the_gradient_is_exact_and_the_same_bits_on_all_ranks(ranks, case, mode):
-    assert_exact(ranks(3).run(sync_case, case, mode), case, "cpu")
+    size = 2 if case is Compiled else 3  # other tests have made those two load the compiler
+    assert_exact(ranks(size).run(sync_case, case, mode), case, "cpu")
 
 
 def follow_a_table(whole_steps):
@@ -366,6 +396,28 @@ def test_by_default_only_few_rows_of_a_large_table_travel_and_only_over_a_networ
             assert tables == ["words.weight"] and sent == [100 * (256 + 8) + places, words + places]
         else:
             assert not tables
+
+
+def overflow_on_one_rank(on_gpu=False):
+    device, meter = gpu() if on_gpu else torch.device("cpu"), find_team().meter
+    model, scaler = Plain().float().to(device), torch.amp.GradScaler(device.type, init_scale=4.0)
+    model.head.requires_grad_(False)  # so only the table's rows can tell the other rank
+    optimizer, scales = torch.optim.SGD(model.table.parameters(), lr=0.1), []
+    with any_table_pays(), wrapped(model, backend="auto" if on_gpu else "gloo") as wrapper:
+        before = meter.sent_bytes
+        for step in range(2):
+            optimizer.zero_grad()
+            with torch.autocast(device.type, torch.float16):
+                loss = wrapper(draw_ids(rank(), step, device), rank())
+            scaler.scale(loss * (1e6 if step and rank() else 1)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scales.append(scaler.get_scale())
+    return scales, meter.sent_bytes - before < TABLE_BYTES / 4
+
+
+def test_an_overflow_in_one_ranks_rows_reaches_every_scaler(ranks):
+    assert ranks(2).run(overflow_on_one_rank) == [([4, 2], True)] * 2
 
 
 class Tokens(jobs.Regression):
