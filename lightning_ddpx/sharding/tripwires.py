@@ -70,7 +70,7 @@ class Tripwires:
     def cut(parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
             if type(parameter) is _WiredParameter:
-                parameter.__class__ = nn.Parameter
+                parameter.__class__ = nn.Parameter  # type: ignore[assignment]
             _TRIPS.pop(id(parameter), None)
 
     def remove(self) -> None:

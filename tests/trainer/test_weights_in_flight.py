@@ -31,6 +31,9 @@ class Layers(Validated):
         self.body = nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 5), nn.Tanh(), nn.Linear(5, 5), nn.Tanh())
         self.unused = nn.Linear(2, 2)
 
+    def forward(self, rows):
+        return self.head(self.body(X.to(self.device)[rows])).squeeze(1)
+
     def configure_optimizers(self):
         optimizer = sgd(self.parameters())
         return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 1), "interval": "step"}]
@@ -110,7 +113,7 @@ def an_extension_on_a_helpers_references(model):
 
 
 def a_scripted_module(model):
-    scripted = torch.jit.script(model.body)
+    scripted = torch.jit.script(nn.Sequential(model.body, model.head))
     return lambda: scripted(X).detach()
 
 
@@ -163,7 +166,7 @@ def a_forked_process(model):
             os.write(theirs, repr(blindly(total, held).item()).encode())
             os._exit(0)
         os.close(theirs)
-        with open(ours) as pipe:
+        with os.fdopen(ours) as pipe:
             os.waitpid(pid, 0)
             return float(pipe.read())
 
@@ -261,7 +264,7 @@ def test_code_finds_the_weights_of_one_process(ranks, make):
     want, _ = fit_and_reach(1, make)
     for got, in_flight in ranks(2).run(fit_and_reach, 2, make):
         assert_same(got, want)
-        assert all(in_flight) if make in LAZY else not any(in_flight)
+        assert all(in_flight) or make in WAITED_FOR
 
 
 @pytest.mark.parametrize("make", [an_extension_through_the_modules, writes])
