@@ -1,21 +1,22 @@
 """Brings each owner's updated weights to the other ranks."""
 
 import abc
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from lightning_ddpx._torch import copy_each
 from lightning_ddpx.comm.team import Team
-from lightning_ddpx.comm.transports.owners import is_balanced
 from lightning_ddpx.sharding.arrivals import Arrivals, Delivery
 
 Owned = Sequence[Sequence[Tensor]]  # each rank's parameters
 
-# A smaller chunk is not worth a collective of its own, and forward would wait too long for a larger one.
-LEAST_CHUNK_BYTES, MOST_CHUNK_BYTES = 2**20, 32 * 2**20
+CHUNK_BYTES = 64 * 2**20  # a chunk's copy is freed once all of it has arrived
+PIECE_BYTES = 2**20  # of one owner. A smaller piece is not worth a collective of its own
+MOST_PIECES = 32  # in all, unless there are more chunks
 _ALIGNMENT = 64
 _CPU = torch.device("cpu")
 
@@ -42,7 +43,7 @@ class Weights(abc.ABC):
 
 
 class SentWeights(Weights):
-    """They travel in chunks, in the order of forward, which need wait only for the chunk that it has come to."""
+    """They travel in pieces, in the order of forward, which need wait only for the piece that it has come to."""
 
     def __init__(self, team: Team, owned: Owned, arrivals: Arrivals) -> None:
         super().__init__(team, owned)
@@ -52,50 +53,68 @@ class SentWeights(Weights):
         self._kinds: list[tuple[torch.dtype, torch.device]] = []
 
     def share(self) -> None:
-        for chunk in self._cut():
-            self._arrivals.expect(self._send(chunk))
+        for delivery in self._send():
+            self._arrivals.expect(delivery)
 
     def stand_in(self) -> None:
-        for delivery in [self._send(chunk) for chunk in self._cut()]:
+        for delivery in list(self._send()):
             delivery.wait()
 
     def close(self) -> None:
         self._chunks = []
 
-    @torch.no_grad()
-    def _send(self, chunk: Owned) -> Delivery:
-        """Copies travel, so no transfer reads or writes a weight behind the back of the code that runs meanwhile."""
-        rank, like = self._team.rank, next(one for theirs in chunk for one in theirs)
-        parts = [like.new_empty(sum(one.numel() for one in theirs)) for theirs in chunk]
-        if chunk[rank]:
-            copy_each(_shaped_like(chunk[rank], parts[rank]), list(chunk[rank]))
-        wait = self._transport(like.device).start_gather(parts)
-        others = [other for other in range(len(chunk)) if other != rank]
-        values = [value for other in others for value in _shaped_like(chunk[other], parts[other])]
-        return Delivery(wait, [one for other in others for one in chunk[other]], values)
-
-    def _cut(self) -> list[Owned]:
+    def _send(self) -> Iterator[Delivery]:
         if self._kinds != (kinds := [(one.dtype, one.device) for one in self.parameters]):
             ordered = self._arrivals.in_order_of_use(self.parameters)
-            self._kinds, self._chunks = kinds, cut_chunks(ordered, self._owners, self._team.size)
-        return self._chunks
+            self._kinds, self._chunks = kinds, _cut_chunks(ordered, self._owners, self._team.size)
+        for chunk in self._chunks:
+            largest = max(sum(one.nbytes for one in theirs) for theirs in chunk)
+            yield from self._send_chunk(chunk, max(min(largest // PIECE_BYTES, MOST_PIECES // len(self._chunks)), 1))
+
+    def _send_chunk(self, chunk: Owned, count: int) -> Iterator[Delivery]:
+        """Copies travel, so no transfer reads or writes a weight behind the back of the code that runs meanwhile.
+
+        Each of the `count` pieces has the same fraction of every owner's share, which keeps all links busy.
+        """
+        like = next(one for theirs in chunk for one in theirs)
+        shares = [_Share(theirs, like, count) for theirs in chunk]
+        mine, transport = shares[self._team.rank], self._transport(like.device)
+        for piece in range(count):
+            if places := mine.starting_in[piece]:
+                copy_each([place for _, place in places], [one.detach() for one, _ in places])
+            wait = transport.start_gather([share.pieces[piece] for share in shares])
+            complete = [pair for share in shares if share is not mine for pair in share.ending_in[piece]]
+            yield Delivery(wait, [one for one, _ in complete], [place for _, place in complete])
 
 
-def cut_chunks(parameters: Sequence[Tensor], owners: Mapping[int, int], size: int) -> list[Owned]:
-    """Each of one dtype and device. Two ranks swap their shares, so those should be about equal."""
+class _Share:
+    """Room for one owner's parameters, cut into equal pieces. Each parameter is listed with its place in it."""
+
+    def __init__(self, parameters: Sequence[Tensor], like: Tensor, count: int) -> None:
+        sizes = [one.numel() for one in parameters]
+        flat, step = like.new_empty(sum(sizes)), max(-(-sum(sizes) // count), 1)
+        self.pieces = [flat[piece * step : (piece + 1) * step] for piece in range(count)]
+        self.starting_in: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(count)]
+        self.ending_in: list[list[tuple[Tensor, Tensor]]] = [[] for _ in range(count)]
+        for parameter, start, size in zip(parameters, accumulate(sizes, initial=0), sizes, strict=False):
+            if size:
+                pair = parameter, flat[start : start + size].view(parameter.shape)
+                self.starting_in[start // step].append(pair)
+                self.ending_in[(start + size - 1) // step].append(pair)
+
+
+def _cut_chunks(parameters: Sequence[Tensor], owners: Mapping[int, int], size: int) -> list[Owned]:
+    """Each of one dtype and device."""
     chunks: list[Owned] = []
-    filling: dict[tuple[torch.dtype, torch.device], tuple[list[list[Tensor]], list[int]]] = {}
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[list[Tensor]], int]] = {}
     for parameter in parameters:
-        kind, owner = (parameter.dtype, parameter.device), owners[id(parameter)]
-        if kind not in filling:
-            filling[kind] = [[] for _ in range(size)], [0] * size
-            chunks.append(filling[kind][0])
-        chunk, shares = filling[kind]
-        chunk[owner].append(parameter)
-        shares[owner] += parameter.nbytes
-        total = sum(shares)
-        if total >= MOST_CHUNK_BYTES or (total >= LEAST_CHUNK_BYTES and (size > 2 or is_balanced(shares))):
-            del filling[kind]
+        kind = parameter.dtype, parameter.device
+        chunk, used = filling.get(kind, ([], CHUNK_BYTES))
+        if used >= CHUNK_BYTES:
+            chunk, used = [[] for _ in range(size)], 0
+            chunks.append(chunk)
+        chunk[owners[id(parameter)]].append(parameter)
+        filling[kind] = chunk, used + parameter.nbytes
     return chunks
 
 
@@ -147,11 +166,6 @@ def weights_of(team: Team, owned: Owned, arrivals: Arrivals) -> Weights:
     if all(team.transport(device).shares_memory for device in devices):
         return MappedWeights(team, owned)
     return SentWeights(team, owned, arrivals)
-
-
-def _shaped_like(parameters: Sequence[Tensor], flat: Tensor) -> list[Tensor]:
-    pieces = flat.split_with_sizes([one.numel() for one in parameters])
-    return [piece.view(one.shape) for piece, one in zip(pieces, parameters, strict=True)]
 
 
 def _room(parameter: Tensor) -> int:

@@ -26,7 +26,7 @@ def test_a_trainer_with_fillers_and_idle_ranks(gpus, shards):
     job = {"shard_optimizer": shards}, 1, {"accelerator": "cuda"}
     for weights, sent_in_a_regular_step, sent_in_all in gpus(2).run(on_host.fit_tokens, *job):
         assert_same(on_cpu(weights), on_host.train_tokens_alone(1))
-        assert shards or sent_in_a_regular_step < TABLE_BYTES / 4 < TABLE_BYTES < sent_in_all
+        assert sent_in_a_regular_step < TABLE_BYTES / 4 < TABLE_BYTES < sent_in_all
 
 
 def test_an_overflow_in_one_ranks_rows_reaches_every_scaler(gpus):

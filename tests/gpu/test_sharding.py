@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.comm.test_owners import assert_owners_have_the_means
 from tests.oracles import assert_same
 from tests.trainer import test_weights_in_flight as in_flight
 from tests.trainer.test_sharded_step import SHARDED, Text, fit
@@ -39,3 +40,8 @@ def test_a_sharded_step_sends_no_more_and_takes_no_more_rounds(gpus, float64):
 @pytest.mark.parametrize("reads_in", ["lr_scheduler_step", "on_train_batch_start"])
 def test_a_fault_while_weights_are_in_flight_is_named(gpus, reads_in):
     in_flight.assert_the_fault_is_named(gpus(2).run(in_flight.fail_before_sending, reads_in, "cuda"))
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_each_owner_gets_the_mean_of_its_spans(gpus, size):
+    assert_owners_have_the_means(gpus(size), "cuda")

@@ -453,4 +453,4 @@ def train_tokens_alone(accumulate):
 def test_a_trainer_with_fillers_and_idle_ranks(ranks, shards, accumulate):
     for weights, _, sent in ranks(2).run(fit_tokens, {"backend": "gloo", "shard_optimizer": shards}, accumulate, {}):
         assert_same(weights, train_tokens_alone(accumulate))
-        assert shards or sent < TABLE_BYTES
+        assert sent < TABLE_BYTES

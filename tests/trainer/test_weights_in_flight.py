@@ -49,7 +49,7 @@ def slow_weights(delay=lambda: time.sleep(0.02 * rank())):
         share(self)
 
     torch.compiler.reset()  # an earlier test may have compiled something
-    with mock.patch.multiple(weights, MOST_CHUNK_BYTES=1), mock.patch.object(weights.SentWeights, "share", share_late):
+    with mock.patch.object(weights, "CHUNK_BYTES", 1), mock.patch.object(weights.SentWeights, "share", share_late):
         yield
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from lightning_ddpx.comm.transports.base import FlatBuffer, Wait, combine_into, wait_for_each
 
 HELD_BYTES = 16 * 2**20  # for each rank: the most that waits for a better balance
+BALANCED = 1.5  # the largest share over the mean one. An all-to-all takes as long as its largest share
 
 
 class Transfer(NamedTuple):
@@ -27,11 +28,6 @@ class Wire(Protocol):
     def start_trade(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Transfer: ...
 
 
-def is_balanced(shares: Sequence[int]) -> bool:
-    """An all-to-all takes as long as its largest share. Among more ranks, even shares take longer to come together."""
-    return max(shares) * len(shares) <= (1.15 if len(shares) == 2 else 1.5) * sum(shares)
-
-
 def has_only_owners(buffer: FlatBuffer) -> bool:
     return buffer.owners is not None and all(owner is not None for _, _, owner in buffer.owners)
 
@@ -39,7 +35,8 @@ def has_only_owners(buffer: FlatBuffer) -> bool:
 class _Batch:
     """Buffers of one dtype and device that travel together."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, like: Tensor) -> None:
+        self.empty = like.new_empty(0)
         self.tensors: list[Tensor] = []
         self.spans: list[list[Tensor]] = [[] for _ in range(size)]  # by owner
         self.shares = [0] * size  # in elements
@@ -49,15 +46,33 @@ class _Batch:
         self.tensors.append(buffer.tensor)
         for start, stop, owner in buffer.owners or ():
             assert owner is not None
-            self.spans[owner].append(buffer.tensor[start:stop])
-            self.shares[owner] += stop - start
-            self._longest = max(self._longest, stop - start)
+            self._add_span(owner, buffer.tensor[start:stop])
+
+    def cut_excess(self) -> "_Batch":
+        """Of two ranks' shares. What the larger has beyond the smaller moves to the result."""
+        excess, owner = _Batch(2, self.empty), self.shares.index(max(self.shares))
+        while surplus := self.shares[owner] - self.shares[1 - owner]:
+            span = self.spans[owner].pop()
+            if len(span) > surplus:
+                self.spans[owner].append(span[:-surplus])
+            excess._add_span(owner, span[-surplus:])
+            self.shares[owner] -= min(len(span), surplus)
+        return excess
 
     @property
-    def is_due(self) -> bool:
+    def imbalance(self) -> float:
+        return max(self.shares) * len(self.shares) / (sum(self.shares) or 1)
+
+    @property
+    def is_full(self) -> bool:
         """With room for two of the longest spans for each rank, more would hardly balance it."""
-        most = min(2 * self._longest, HELD_BYTES // self.tensors[0].element_size())
-        return is_balanced(self.shares) or sum(self.shares) >= len(self.shares) * most
+        most = min(2 * self._longest, HELD_BYTES // self.empty.element_size())
+        return sum(self.shares) >= len(self.shares) * most
+
+    def _add_span(self, owner: int, span: Tensor) -> None:
+        self.spans[owner].append(span)
+        self.shares[owner] += len(span)
+        self._longest = max(self._longest, len(span))
 
 
 class OwnerMeans:
@@ -76,11 +91,16 @@ class OwnerMeans:
         self._finish_early()
         for buffer in buffers:
             kind = buffer.dtype, buffer.device
-            if kind not in self._held:
-                self._held[kind] = _Batch(self._wire.size)
-            self._held[kind].add(buffer)
-            if self._held[kind].is_due:
-                self._launch(self._held.pop(kind))
+            batch = self._held.pop(kind, None) or _Batch(self._wire.size, buffer.tensor)
+            batch.add(buffer)
+            if batch.imbalance <= BALANCED:
+                if self._wire.size == 2 and not are_last:
+                    self._held[kind] = batch.cut_excess()
+                self._launch(batch)
+            elif batch.is_full:
+                self._launch(batch)
+            else:
+                self._held[kind] = batch
         if are_last:
             self._launch_held()
         return self._finish_all
@@ -101,21 +121,22 @@ class OwnerMeans:
             self._launch(self._held.pop(kind))
 
     def _launch(self, batch: _Batch) -> None:
-        # With a share of more than twice the mean, an all-reduce is over sooner.
-        pays = max(batch.shares) * len(batch.shares) <= 2 * sum(batch.shares)
-        self._in_flight.append(self._start_to_owners(batch) if pays else self._start_to_all(batch))
+        if batch.imbalance > 2:  # an all-reduce is then over sooner. It takes more than two ranks
+            self._in_flight.append(self._start_to_all(batch))
+        elif any(batch.shares):
+            self._in_flight.append(self._start_to_owners(batch))
 
     def _start_to_all(self, batch: _Batch) -> Transfer:
         return Transfer(wait_for_each([self._wire.start_mean(tensor) for tensor in batch.tensors]), lambda: False)
 
     def _start_to_owners(self, batch: _Batch) -> Transfer:
-        rank, size, like = self._wire.rank, self._wire.size, batch.tensors[0]
+        rank, size = self._wire.rank, self._wire.size
         mine, share = batch.spans[rank], batch.shares[rank]
         foreign = [span for owner, spans in enumerate(batch.spans) if owner != rank for span in spans]
-        inbox = like.new_empty(size - 1, share)
+        inbox = batch.empty.new_empty(size - 1, share)
         received = [0 if other == rank else share for other in range(size)]
         sent = [0 if other == rank else theirs for other, theirs in enumerate(batch.shares)]
-        trade = self._wire.start_trade(inbox.view(-1), torch.cat([like[:0], *foreign]), received, sent)
+        trade = self._wire.start_trade(inbox.view(-1), torch.cat([batch.empty, *foreign]), received, sent)
 
         def wait() -> None:
             trade.wait()
