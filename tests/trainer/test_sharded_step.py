@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.transports.c10d import GlooTransport
 from tests.oracles import assert_same
 from tests.ranks import rank
@@ -114,10 +115,41 @@ def test_all_ranks_may_leave_out_a_step_that_has_become_routine(ranks, backend):
 
 
 class SkipsAlone(Regression):
+    def __init__(self, is_idle):
+        super().__init__()
+        self.is_idle = is_idle
+
+    def training_step(self, rows, index):
+        return None if self.is_idle and index == 2 and rank() else super().training_step(rows, index)
+
     def optimizer_step(self, epoch, index, optimizer, closure):
         closure() if index == 2 and rank() else optimizer.step(closure)
 
 
-def test_a_rank_that_alone_leaves_out_a_step_is_named(ranks, backend):
-    for message in ranks(2).errors(fit, 2, {"backend": backend} | SHARDED, SkipsAlone):
-        assert "rank 0 and rank 1" in message and "sharded optimizer" in message
+def fail_to_fit(*arguments):
+    with pytest.raises(RankError) as caught:
+        fit(2, *arguments)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_a_rank_that_alone_leaves_out_a_step_is_named(ranks, backend, is_idle):
+    for message in ranks(2).run(fail_to_fit, {"backend": backend} | SHARDED, SkipsAlone, is_idle):
+        assert "rank 1" in message and "sharded optimizer" in message
+
+
+class Looks(Regression):
+    def training_step(self, rows, index):
+        self.gradients = sum(one.grad is not None for one in self.parameters())
+        return super().training_step(rows, index)
+
+
+def count_kept_gradients(backend, hooks):
+    override(model := Looks(), **dict.fromkeys(hooks, lambda *_: None))
+    trainer({"backend": backend} | SHARDED, max_steps=2).fit(model, loader(2))
+    return model.gradients
+
+
+def test_only_the_owner_keeps_a_gradient_unless_a_hook_could_look(ranks, backend):
+    assert sum(ranks(2).run(count_kept_gradients, backend, [])) == 4
+    assert ranks(2).run(count_kept_gradients, backend, ["on_after_backward"]) == [4, 4]

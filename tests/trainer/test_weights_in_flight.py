@@ -16,7 +16,10 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.sharding import weights
+from lightning_ddpx.sharding.tripwires import can_be_wired
 from tests.oracles import assert_same
 from tests.ranks import rank
 from tests.trainer.jobs import Validated, X, override, sgd, trainer
@@ -312,6 +315,12 @@ def test_the_first_step_shows_which_weights_a_forward_reads_unseen(ranks):
     assert_same(ranks(2).run(fit_blind_forward, 2), [fit_blind_forward(1)] * 2)
 
 
+def test_what_can_be_read_past_a_wire_gets_none():
+    plain, shared = nn.Parameter(torch.ones(2)), nn.Parameter(torch.ones(2).share_memory_())
+    special = type("Special", (nn.Parameter,), {})(torch.ones(2))
+    assert list(map(can_be_wired, (plain, shared, special))) == [True, False, False]
+
+
 def count_during_forward(device="cpu"):
     model, counts = Layers(), []
     held = list(model.parameters())
@@ -368,6 +377,28 @@ def assert_the_fault_is_named(outcomes):
 @pytest.mark.parametrize("reads_in", ["lr_scheduler_step", "on_train_batch_start"])
 def test_a_fault_while_weights_are_in_flight_is_named(ranks, reads_in):
     assert_the_fault_is_named(ranks(2).run(fail_before_sending, reads_in))
+
+
+def stall_before_sending():
+    def stall():
+        if rank() and model.global_step == 2:
+            while not find_team().monitor._faults:
+                time.sleep(0.05)
+
+    def read(*_):
+        if model.global_step == 3:
+            find_team().run.timeout = 1
+        total(model.parameters())
+
+    override(model := Layers(), lr_scheduler_step=read)
+    with slow_weights(stall), pytest.raises(RankError) as caught:
+        job_on(2).fit(model, loader(2))
+    return str(caught.value)
+
+
+def test_a_rank_that_never_sends_its_weights_is_named_with_its_stack(ranks):
+    message, _ = ranks(2).run(stall_before_sending)
+    assert "the timeout of 1 s" in message and "rank 1" in message and "in stall" in message
 
 
 def fail_on_all_ranks(size):
