@@ -54,9 +54,10 @@ def first_difference(values: Mapping[int, T], key: Callable[[T], Any] = lambda v
     """Of values by rank, the first whose `key` is not that of the first rank's."""
     if not values:
         return None
-    (first_rank, first), *rest = values.items()
+    items = iter(values.items())
+    first_rank, first = next(items)
     expected = key(first)
-    for rank, other in rest:
-        if key(other) != expected:
+    for rank, other in items:
+        if other is not first and key(other) != expected:
             return Difference(first_rank, first, rank, other)
     return None

@@ -91,7 +91,14 @@ class Answers(Generic[Facts]):
 
     facts: dict[int, Facts]  # by rank, without the fillers if the call leaves them out
     with_fillers: dict[int, Facts]  # for checking arguments, which must fit on a filler too
+    distinct: dict[int, Facts]  # as `with_fillers`, but of ranks that sent the same message only the first
     detail: Hashable = None
+    riders: Sequence[Any] = ()  # of those messages
+
+    @classmethod
+    def same_for_all(cls, size: int, facts: Any, detail: Hashable = None, rider: Any = None) -> "Answers[Any]":
+        everyones = dict.fromkeys(range(size), facts)
+        return cls(everyones, everyones, {0: facts}, detail, [rider])
 
     def values(self) -> list[Facts]:
         return list(self.facts.values())
@@ -113,6 +120,7 @@ class Message(NamedTuple):
     facts: Any = None
     taken: tuple[int, int] = (0, 0)  # the calls that the rank has made without a round, as `Routine` counts them
     keeps_routine: bool = True  # whether it will make the calls that follow as the others do
+    rider: Any = None  # the facts of another call, which has no round of its own
 
     def is_same_call(self, other: "Message") -> bool:
         return self.name == other.name and self.detail == other.detail
@@ -139,12 +147,18 @@ def resolve(messages: Sequence[Message]) -> Message | None:
 
 def answers_to(chosen: Message, messages: Sequence[Message]) -> Answers[Any]:
     call = call_named(chosen.name)
-    answers: Answers[Any] = Answers({}, {}, chosen.detail)
+    riders: list[Any] = []
+    answers: Answers[Any] = Answers({}, {}, {}, chosen.detail, riders)
+    unpacked: dict[int, Any] = {}  # by the id of the message, since ranks that said the same share one
     for rank, message in enumerate(messages):
-        if message.is_same_call(chosen):
-            facts = answers.with_fillers[rank] = call.unpack(message.facts)
-            if message.counts:
-                answers.facts[rank] = facts
+        if id(message) not in unpacked:
+            if not message.is_same_call(chosen):
+                continue
+            unpacked[id(message)] = answers.distinct[rank] = call.unpack(message.facts)
+            riders.append(message.rider)
+        facts = answers.with_fillers[rank] = unpacked[id(message)]
+        if message.counts:
+            answers.facts[rank] = facts
     return answers
 
 

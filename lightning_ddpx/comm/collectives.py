@@ -45,6 +45,8 @@ class Agreement:
     def counts(self) -> list[int]:
         """The rows that each rank adds."""
         counted = self.specs.facts
+        if len(self.specs.distinct) == 1 and len(counted) == self.team.size:
+            return [self.first.shape[0]] * self.team.size
         return [counted[rank].shape[0] if rank in counted else 0 for rank in range(self.team.size)]
 
     @property
@@ -58,7 +60,7 @@ class Agreement:
 
     @property
     def needs_grad(self) -> bool:
-        return any(spec.needs_grad for spec in self.specs.with_fillers.values())
+        return any(spec.needs_grad for spec in self.specs.distinct.values())
 
 
 class TensorCall:
@@ -86,6 +88,19 @@ class TensorCall:
         """Raises the same error on every rank, unless all tensors fit."""
         return self._check(team, team.exchange(self._call, self._spec_of(team, tensor, extra), detail))
 
+    def assume(self, team: Team, tensor: Tensor, extra: Any = None, counts: Sequence[int] = ()) -> Agreement:
+        """Without a round, where an earlier one has shown that every rank is active, and now has a tensor like this.
+
+        Args:
+            counts: Each rank's rows, if they may differ.
+        """
+        team.control.skip_round(self._call)
+        mine = self._spec_of(team, tensor, extra)
+        if len(set(counts)) < 2:
+            return Agreement(team, Answers.same_for_all(team.size, mine))
+        specs = {rank: mine._replace(shape=(count, *mine.shape[1:])) for rank, count in enumerate(counts)}
+        return Agreement(team, Answers(specs, specs, specs))
+
     def _stand_in(self, team: Team, specs: Answers[Spec]) -> None:
         self._finish(self._check(team, specs), None)
 
@@ -99,7 +114,7 @@ class TensorCall:
         return Spec(problem=Problem(TypeError, message))
 
     def _check(self, team: Team, answers: Answers[Spec]) -> Agreement:
-        specs = answers.with_fillers
+        specs = answers.distinct
         raise_first(spec.problem for spec in specs.values())
         difference = first_difference(specs, lambda spec: (self._form(spec), spec.dtype, spec.device, spec.extra))
         if difference is None:

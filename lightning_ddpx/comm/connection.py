@@ -14,9 +14,10 @@ from lightning_ddpx import _torch
 from lightning_ddpx.comm import addresses
 from lightning_ddpx.comm.meter import MeteredTransport
 from lightning_ddpx.comm.reports import RankError, call_site, name_ranks
+from lightning_ddpx.comm.transports import links
 from lightning_ddpx.comm.transports.base import POLL_SECONDS, Link, Transport
 from lightning_ddpx.comm.transports.c10d import GlooTransport, NcclTransport
-from lightning_ddpx.comm.transports.links import GlooLink, MeshLink
+from lightning_ddpx.comm.transports.links import GlooLink, GridLink, MeshLink, place_in_grid
 from lightning_ddpx.comm.transports.shm import SharedMemoryError, ShmTransport
 from lightning_ddpx.comm.watchdog import monitor
 
@@ -43,9 +44,13 @@ class Connection:
         atexit.register(self.close)
 
         # Three groups, since buckets are in flight while control messages and other tensors pass.
-        control = self._private_gloo(store, "control")
-        self._closers.append(control.close)
-        self._gloo_link = GlooLink(control)
+        self._direct_link = GlooLink(self._control_group(store, "control"))
+        self._gloo_link: Link = self._direct_link
+        if team.size > links.DIRECT_RANKS:
+            in_column, in_row = place_in_grid(team.rank, team.size)
+            column = self._control_group(store, f"column {in_column[0]}", in_column)
+            row = self._control_group(store, f"row {in_row[0]}", in_row)
+            self._gloo_link = GridLink(column, row, self._direct_link, team.size)
         self._best_link: Link = self._gloo_link
         data = self._private_gloo(store, "data")
         self._add(data)
@@ -91,22 +96,28 @@ class Connection:
         self._transports[transport.name] = MeteredTransport(transport, team.meter, team.rank, team.size)
         self._closers.append(transport.close)
 
-    def _private_gloo(self, store: dist.Store, name: str) -> GlooTransport:
+    def _control_group(self, store: dist.Store, name: str, ranks: range | None = None) -> GlooTransport:
+        group = self._private_gloo(store, name, ranks)
+        self._closers.append(group.close)
+        return group
+
+    def _private_gloo(self, store: dist.Store, name: str, ranks: range | None = None) -> GlooTransport:
         # A group with unfinished work is never freed. Through a client of its own, it keeps no store's server alive.
         client = dist.PrefixStore(name, store.clone())  # type: ignore[attr-defined]
         team = self._team
-        return GlooTransport(client, team.rank, team.size, team.timeout, self.monitor, self._address)
+        ranks = ranks or range(team.size)
+        return GlooTransport(client, ranks.index(team.rank), len(ranks), team.timeout, self.monitor, self._address)
 
     def _attach_shm(self) -> None:
         if "shm" in self._transports or self.why_no_shm:
             return
         try:
-            shm = ShmTransport.attach(self._team.rank, self._team.size, self._gloo_link, self.monitor)
+            shm = ShmTransport.attach(self._team.rank, self._team.size, self._direct_link, self.monitor)
         except SharedMemoryError as error:
             self.why_no_shm = str(error)
         else:
             self._add(shm)
-            self._best_link = MeshLink(shm.mesh, self._gloo_link)
+            self._best_link = MeshLink(shm.mesh, self._direct_link)
 
 
 def _meet(

@@ -2,14 +2,15 @@
 
 Every collective starts with a round, in which each rank sends all others a small CPU message that says which call it is
 in. Calls that differ become an error that names them, where the data plane would hang or mix up tensors. Only
-calls that have become routine go without a round.
+calls that have become routine go without a round. A vote whose outcome is all but certain is *deferred*: a rank sends
+its message and works on, and settles the vote before it next needs another rank.
 """
 
 import pickle
 import time
 import weakref
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple
 
 import torch
@@ -44,21 +45,27 @@ def add_requester(requester: object) -> None:
     _REQUESTERS.add(requester)
 
 
+def has_requesters() -> bool:
+    return bool(_REQUESTERS)
+
+
 @dataclass(slots=True)
-class Started(Generic[Facts]):
+class _Started(Generic[Facts]):
     """A call that this rank has entered."""
 
     call: Call[Facts]
     facts: Any
     detail: Hashable
     members: tuple[int, ...] = ()
+    rider: Any = None
     answers: Answers[Facts] | None = None
+    listeners: list[Callable[[Answers[Facts]], None]] = field(default_factory=list)  # of a deferred call
 
 
 class _Round(NamedTuple):
     """One that this rank has begun."""
 
-    started: Started[Any]
+    started: _Started[Any]
     message: Message
     sent: bytes
     receive: Callable[[], list[bytes]]
@@ -73,6 +80,8 @@ class Control:
         self.is_waiting = False  # in a round
         self._team = team
         self._open: _Round | None = None
+        self._deferred: _Started[Any] | None = None
+        self._carrier: _Started[Any] | None = None  # the last deferred call that another may ride on
         self._routine = Routine()
 
     @property
@@ -80,33 +89,103 @@ class Control:
         """Whether the others count on this rank's next calls, so that it must not make a request on its own."""
         return self._routine.next_entry is not None
 
+    @property
+    def has_deferred(self) -> bool:
+        return self._deferred is not None
+
     def expected_facts(self, call: Call[Facts]) -> Facts | None:
-        self._finish_open()
+        self.settle()
         entry = self._routine.next_entry
         return call.unpack(entry.facts) if entry is not None and entry.name == call.name else None
 
-    def exchange(self, call: Call[Facts], facts: Facts | None, detail: Hashable) -> Answers[Facts]:
-        if call.repeats:
-            self._finish_open()
-            if self._routine.take(Entry(call.name, call.pack(facts)), detail):
-                self.call = call.name
-                self.position += 1
-                self.joint_calls += 1
-                return self._same_for_all(facts, detail)
-        return self.finish(self.start(call, facts, detail))
-
-    def start(
-        self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None, members: tuple[int, ...] = ()
-    ) -> Started[Facts]:
-        """Send this rank's message, and do not wait. Until `finish`, only gradient buckets may use the data plane."""
-        self._finish_open()
-        self._leave_routine()
-        self.joint_calls += not isinstance(call.idle, Request)
-        started = Started(call, facts, detail, members)
+    def exchange(
+        self, call: Call[Facts], facts: Facts | None, detail: Hashable, members: tuple[int, ...] = ()
+    ) -> Answers[Facts]:
+        self._team.settle()
+        if call.repeats and self._routine.take(Entry(call.name, call.pack(facts)), detail):
+            self.skip_round(call)
+            answers = Answers.same_for_all(self._team.size, facts, detail)
+            if not self._counts(call):
+                answers.facts = {rank: facts for rank in answers.facts if rank != self._team.rank}  # type: ignore[misc]
+            return answers
+        started = self._enter(call, facts, detail, members)
         self._begin_round(started)
-        return started
+        return self._finish(started)
 
-    def finish(self, started: Started[Facts]) -> Answers[Facts]:
+    def skip_round(self, call: Call[Any]) -> None:
+        """Enter a call that every rank is known to make now."""
+        self.call = call.name
+        self.position += 1
+        self.joint_calls += 1
+
+    def follow(self) -> None:
+        """Stand in for one round of a subgroup."""
+        self._send(_Started(_FOLLOW, None, None))
+        self._end_round()
+
+    # Deferred calls
+
+    def defer(
+        self, call: Call[Facts], facts: Facts, then: Callable[[Answers[Facts]], None], is_carrier: bool = False
+    ) -> None:
+        """Enter `call` and do not wait. `then` runs before this rank's next call or transfer.
+
+        A carrier's message is held until `send_held`, so that `ride` can add to it.
+        """
+        self._team.settle()
+        self._deferred = started = self._enter(call, facts, None)
+        started.listeners.append(then)
+        if is_carrier:
+            self._carrier = started
+        else:
+            self._begin_round(started)
+
+    def ride(self, rider: Any, then: Callable[[Answers[Any]], None]) -> bool:
+        """Send `rider`, which is not None, without a round of its own. False on every rank if none could.
+
+        `then` finds it in `riders`, which has None for a rank whose carrier had left.
+        """
+        carrier, self._carrier = self._carrier, None
+        if carrier is not None and carrier is self._deferred and self._open is None:
+            carrier.rider = rider
+            carrier.listeners.append(then)
+            self._begin_round(carrier)
+            return True
+        self._team.settle()
+        if carrier is None or carrier.answers is None or not any(one is not None for one in carrier.answers.riders):
+            return False
+        then(carrier.answers)
+        return True
+
+    def send_held(self) -> None:
+        if self._deferred is not None and self._open is None:
+            self._begin_round(self._deferred)
+
+    def settle(self) -> None:
+        """Finish the deferred call, if there is one."""
+        if (started := self._deferred) is None:
+            return
+        self.send_held()
+        self._deferred = None
+        answers = self._finish(started)
+        while started.listeners:
+            started.listeners.pop(0)(answers)
+
+    def forget_deferred(self) -> None:
+        """For a step that has failed. Its round must still end before the next, but nothing follows from it."""
+        if self._deferred is not None:
+            self._deferred.listeners.clear()
+
+    # A round
+
+    def _enter(
+        self, call: Call[Facts], facts: Facts | None, detail: Hashable, members: tuple[int, ...] = ()
+    ) -> _Started[Facts]:
+        self._leave_routine()
+        self.joint_calls += call.repeats or not isinstance(call.idle, Request)
+        return _Started(call, facts, detail, members)
+
+    def _finish(self, started: _Started[Facts]) -> Answers[Facts]:
         """Wait for the others. A call of theirs that must go first is served, and this one is then made again."""
         while started.answers is None:
             started.answers = self._end_round()
@@ -114,37 +193,28 @@ class Control:
                 self._begin_round(started)
         return started.answers
 
-    def follow(self) -> None:
-        """Stand in for one round of a subgroup."""
-        self._send(Started(_FOLLOW, None, None))
-        self._end_round()
-
-    def _finish_open(self) -> None:
-        """Rounds end in the order in which they began."""
-        if self._open is not None:
-            self.finish(self._open.started)
+    def _counts(self, call: Call[Any]) -> bool:
+        return call.filler is Filler.COUNTS or self._team.step.counts_own_rows
 
     def _leave_routine(self) -> None:
         for name, facts in self._routine.leave():
             call = call_named(name)
             self.call = name
             self.position += 1
-            self._stand_in(call, self._same_for_all(call.unpack(facts), None))
+            self._stand_in(call, Answers.same_for_all(self._team.size, call.unpack(facts)))
 
-    def _begin_round(self, started: Started[Any]) -> None:
+    def _begin_round(self, started: _Started[Any]) -> None:
         team, world = self._team, self._team.world
         if world is not team and world.step.idle:  # idle ranks wait in a call of all ranks, and are fetched from there
-            summons = world.control.start(_SUBGROUP, team.name, detail=team.members, members=team.members)
-            world.control.finish(summons)
+            world.control.exchange(_SUBGROUP, team.name, detail=team.members, members=team.members)
         self._send(started)
 
-    def _send(self, started: Started[Any]) -> None:
+    def _send(self, started: _Started[Any]) -> None:
         team, call = self._team, started.call
         self.call, self.is_waiting = call.name, True
         self.rounds += 1
         self.position += 1
         step, reducer = team.step, team.overlapping
-        counts = call.filler is Filler.COUNTS or step.counts_own_rows
         buckets_sent = None if reducer is None else reducer.buckets_sent
         facts = call.pack(started.facts)
         # Idle members of a subgroup wait in a call of all ranks, and would miss its calls that have no round.
@@ -153,12 +223,13 @@ class Control:
             call.name,
             started.detail,
             step.is_idle,
-            counts,
+            self._counts(call),
             buckets_sent,
             started.members,
             facts,
             self._routine.taken,
             keeps_routine,
+            started.rider,
         )
 
         sent = pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
@@ -180,10 +251,11 @@ class Control:
 
         if mine.counts and received.count(sent) == team.size:  # the usual round, in which all say the same
             self._routine.follow(mine, [mine], started.call.repeats)
-            return self._same_for_all(started.facts, started.detail)
-        return self._settle(mine, [Message(*pickle.loads(data)) for data in received])
+            return Answers.same_for_all(team.size, started.facts, started.detail, started.rider)
+        distinct = {data: Message(*pickle.loads(data)) for data in set(received)}
+        return self._decide(mine, [distinct[data] for data in received])
 
-    def _settle(self, mine: Message, messages: list[Message]) -> Answers[Any] | None:
+    def _decide(self, mine: Message, messages: list[Message]) -> Answers[Any] | None:
         # A rank that is behind sends its buckets first. Where they share a queue with other calls, none is behind.
         if (reducer := self._team.overlapping) is not None:
             reducer.send_buckets_up_to(max(message.buckets_sent or 0 for message in messages))
@@ -191,17 +263,14 @@ class Control:
         chosen = resolve(messages)
         if chosen is None:
             raise self._mismatch(messages)
-        _check_routines(messages)
         call, answers = call_named(chosen.name), answers_to(chosen, messages)
+        if not (call.repeats and isinstance(call.idle, Request)):  # that one says itself why a rank left the routine
+            _check_routines(messages)
         self._routine.follow(chosen, messages, call.repeats)
         if chosen.is_same_call(mine):
             return answers
         self._stand_in(call, answers)
         return None
-
-    def _same_for_all(self, facts: Any, detail: Hashable) -> Answers[Any]:
-        everyones = dict.fromkeys(range(self._team.size), facts)
-        return Answers(everyones, everyones, detail)
 
     @torch.no_grad()
     def _stand_in(self, call: Call[Any], answers: Answers[Any]) -> None:
@@ -220,8 +289,9 @@ def _check_routines(messages: list[Message]) -> None:
     if difference := first_difference(taken):
         raise RankError(
             f"Before {messages[difference.rank].name}, rank {difference.first_rank} and rank {difference.rank} ran "
-            f"different synchronised batch norm layers, or the backward of different calls of them. Of the usual "
-            f"calls, they made {difference.first[0]} and {difference.other[0]}. Every rank must run the same layers."
+            f"different synchronised batch norm layers, or the backward of different calls of them, of a gather or of "
+            f"a loss. Of the usual calls, they made {difference.first[0]} and {difference.other[0]}. Every rank must "
+            "run the same layers, and backpropagate through the same collectives."
         )
 
 

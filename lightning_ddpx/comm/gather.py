@@ -5,6 +5,7 @@ therefore the *sum* of what every rank's loss asks of it. Keeping only this rank
 right loss and 1/W of the encoder's gradient.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,9 +19,9 @@ from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.team import Team
 
 _GATHER = TensorCall("all_gather_with_grad", filler=Filler.LEFT_OUT, idle=gather_rows, ragged=True)
-_GATHER_BACKWARD = TensorCall(f"the backward of {_GATHER.name}", filler=Filler.LEFT_OUT, idle=scatter_sum)
+_GATHER_BACKWARD = TensorCall(f"the backward of {_GATHER.name}", filler=Filler.LEFT_OUT, idle=scatter_sum, repeats=True)
 _SUM = TensorCall("all_reduce_with_grad", filler=Filler.LEFT_OUT, idle=combine)
-_SUM_BACKWARD = TensorCall(f"the backward of {_SUM.name}", filler=Filler.LEFT_OUT, idle=combine)
+_SUM_BACKWARD = TensorCall(f"the backward of {_SUM.name}", filler=Filler.LEFT_OUT, idle=combine, repeats=True)
 _LOCAL_ROWS = TensorCall("local_rows", filler=Filler.LEFT_OUT, idle=lambda agreed, rows: None, ragged=True)
 
 
@@ -53,21 +54,23 @@ def local_rows(tensor: Tensor, group: dist.ProcessGroup | None = None) -> slice:
     return slice(start, start + len(rows))
 
 
-def gather(team: Team, tensor: Tensor) -> Tensor:
+def gather(team: Team, tensor: Tensor, counts: Sequence[int] | None = None) -> Tensor:
+    """With `counts`, the call is assumed, and not announced."""
     if team.size == 1:
         return tensor
     rows = as_rows(tensor)
-    return finish_gather(_GATHER.announce(team, rows), rows)
+    agreed = _GATHER.announce(team, rows) if counts is None else _GATHER.assume(team, rows, counts=counts)
+    return finish_gather(agreed, rows)
 
 
 def finish_gather(agreed: Agreement, rows: Tensor) -> Tensor:
     return _apply(_Gather, agreed, rows)
 
 
-def add_up(team: Team, tensor: Tensor) -> Tensor:
+def add_up(team: Team, tensor: Tensor, is_assumed: bool = False) -> Tensor:
     if team.size == 1:
         return tensor
-    return _apply(_Sum, _SUM.announce(team, tensor, "sum"), tensor)
+    return _apply(_Sum, (_SUM.assume if is_assumed else _SUM.announce)(team, tensor, "sum"), tensor)
 
 
 def average_gradient(team: Team, tensor: Tensor, holders: int) -> Tensor:

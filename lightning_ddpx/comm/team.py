@@ -39,6 +39,9 @@ class Run(Protocol):
     @property
     def terminated_at(self) -> float | None: ...
 
+    def tell_news(self) -> None:
+        """Send what the other ranks must have heard before the next call."""
+
 
 class Reducer(Protocol):
     """What a team needs of those who average gradients on it."""
@@ -93,10 +96,18 @@ class Team:
 
     def exchange(self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None) -> Answers[Facts]:
         """Enter `call` with the other ranks, and return what each has said."""
+        if self._runs:
+            self._runs[-1].tell_news()
         return self._control.exchange(call, facts, detail)
+
+    def settle(self) -> None:
+        """Wait for a deferred vote. Until then, `step` may wrongly say that the other ranks are all active."""
+        self.world._control.settle()
+        self._control.settle()
 
     def transport(self, device: torch.device, backend: str = "auto") -> Transport:
         """For tensors on `device`. "auto" is the backend in use, and any other must have been prepared."""
+        self.settle()
         return self._connected().transport(device, self.backend if backend == "auto" else backend)
 
     def link(self) -> Link:
@@ -287,8 +298,7 @@ class Solo(Team):
         super().__init__(None)
 
     def exchange(self, call: Call[Facts], facts: Facts | None = None, detail: Hashable = None) -> Answers[Facts]:
-        mine: dict[int, Any] = {0: facts}
-        return Answers(mine, mine, detail)
+        return Answers.same_for_all(1, facts, detail)
 
     def transport(self, device: torch.device, backend: str = "auto") -> Transport:
         return LocalTransport(device, self.backend if backend == "auto" else backend)

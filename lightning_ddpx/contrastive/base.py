@@ -32,7 +32,7 @@ class PairLoss(nn.Module):
     @torch.compiler.disable
     def _mean(self, local_sum: Callable[..., Tensor], views: tuple[Any, ...], *scalars: Tensor) -> Tensor:
         """Calls `local_sum(pairs, scale, *scalars)`, and divides its sum over the ranks by the number of pairs."""
-        pairs = Pairs(type(self).__name__, find_team(), *views)
+        pairs = Pairs(type(self).__name__, find_team(), (self.logit_scale, *scalars), *views)
         device = pairs.a.device
         # Half precision cannot hold logits of 100 to better than 0.25, so autocast is off. `pairs` has noted it.
         with torch.autocast(device.type, enabled=False):

@@ -1,5 +1,6 @@
 """This rank's pairs as part of the global batch: checked on every rank, normalised, and told apart by ids."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor
 
 from lightning_ddpx.comm.agree import Problem, first_difference, raise_first
 from lightning_ddpx.comm.calls import Answers, Call, Filler, StandIn
-from lightning_ddpx.comm.collectives import TensorCall, all_gather, all_reduce, combine, gather_rows
+from lightning_ddpx.comm.collectives import TensorCall, combine, gather_rows
 from lightning_ddpx.comm.gather import add_up, average_gradient, gather
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.contrastive.precision import Precision
 from lightning_ddpx.contrastive.tiles import Diagonal, Ids
 
 _NO_SHAPE = (0, 0)  # of a metric that saw nothing on its rank
+_GATHERING_RANKS = 16  # up to here, one gather of every rank's sums for all columns is cheaper than two reductions
 
 
 class _Views(NamedTuple):
@@ -23,11 +25,12 @@ class _Views(NamedTuple):
     shape: tuple[int, ...] = _NO_SHAPE
     is_double: bool = False
     has_groups: bool = False
-    has_negatives: bool = False
+    negatives: int | None = None  # how many
+    kinds: tuple[Any, ...] = ()  # the device, and which tensors need a gradient
 
 
 def _check(team: Team, answers: Answers[_Views]) -> None:
-    name, everyones = answers.detail, answers.with_fillers
+    name, everyones = answers.detail, answers.distinct
     raise_first(views.problem for views in everyones.values())
     shapes = {rank: views.shape for rank, views in everyones.items() if views.shape != _NO_SHAPE}
     if difference := first_difference(shapes, key=lambda shape: shape[1]):
@@ -47,18 +50,28 @@ _LARGEST = TensorCall("finding each column's largest sum", filler=Filler.LEFT_OU
 
 
 class Pairs:
-    """`a` and `b` hold unit rows of float32 or float64, sorted by group. All ranks build it together."""
+    """`a` and `b` hold unit rows of float32 or float64, sorted by group. All ranks build it together.
 
-    def __init__(self, name: str, team: Team, a: Tensor, b: Tensor, groups: Any, negatives: Any = None) -> None:
-        answers = team.exchange(_PAIRS, _inspect(f"{name}: rank {team.rank}", a, b, groups, negatives), name)
+    That takes one round. If it shows that all are active and alike, the transfers that follow need none.
+
+    Args:
+        scalars: The loss's own parameters.
+    """
+
+    def __init__(
+        self, name: str, team: Team, scalars: Sequence[Tensor], a: Tensor, b: Tensor, groups: Any, negatives: Any = None
+    ) -> None:
+        answers = team.exchange(_PAIRS, _inspect(f"{name}: rank {team.rank}", a, b, groups, negatives, scalars), name)
         _check(team, answers)
-        everyones = answers.with_fillers.values()
+        everyones = answers.distinct.values()
         counts = [answers.facts[rank].shape[0] if rank in answers.facts else 0 for rank in range(team.size)]
         start, count = sum(counts[: team.rank]), counts[team.rank]
         self.team, self.total = team, sum(counts)
         self.dtype = torch.float64 if any(views.is_double for views in everyones) else torch.float32
         self._own = slice(start, start + count)
         self._holders = len(answers.facts)
+        self._counts = counts
+        self._are_alike = self._holders == team.size and len({views.kinds for views in everyones}) == 1
 
         if a.shape == _NO_SHAPE:
             a = b = a.new_empty(0, max(views.shape[1] for views in everyones))
@@ -68,7 +81,8 @@ class Pairs:
             groups = torch.empty(0) if groups is None else groups[:count]
             groups, order = groups.to(a.device, torch.int64, non_blocking=a.is_cuda).sort(stable=True)
             a, b = a[order], b[order]
-            all_groups, self._order = all_gather(team, _GROUPS, groups).sort(stable=True)
+            agreed = _GROUPS.assume(team, groups, counts=counts) if self._are_alike else _GROUPS.announce(team, groups)
+            all_groups, self._order = gather_rows(agreed, groups).sort(stable=True)
             self.ids = Ids(groups, all_groups)
         else:
             numbers = torch.arange(self.total, device=a.device)
@@ -77,13 +91,13 @@ class Pairs:
         self.precision = Precision.asked_for(self.a)
 
         self.negatives: Tensor | None = None
-        if any(views.has_negatives for views in everyones):
+        if any(views.negatives is not None for views in everyones):
             negatives = self.b[:0] if negatives is None else normalize(negatives.flatten(0, -2).to(self.dtype))
-            self.negatives = gather(team, negatives)
+            self.negatives = self._gather(negatives, [views.negatives or 0 for views in answers.values()])
 
     def columns(self, rows: Tensor) -> Tensor:
         """Every rank's `rows`, in the order of `ids.columns`."""
-        gathered = gather(self.team, rows)
+        gathered = self._gather(rows, self._counts)
         if self._order is None or self.team.size == 1:
             return gathered
         return gathered.index_select(0, self._order)
@@ -93,18 +107,24 @@ class Pairs:
         return by_column[self._own] if self._order is None else by_column[self._order.argsort()[self._own]]
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return add_up(self.team, tensor)
+        return add_up(self.team, tensor, self._are_alike)
 
     def log_sum(self, logs: Tensor) -> Tensor:
         """log(sum(exp(logs))) over the ranks."""
         if self.team.size == 1:
             return logs
-        largest = all_reduce(self.team, _LARGEST, logs.detach(), "max")
+        if self.team.size <= _GATHERING_RANKS:
+            return self._gather(logs[None], [1] * self.team.size).logsumexp(0)
+        enter = _LARGEST.assume if self._are_alike else _LARGEST.announce
+        largest = combine(enter(self.team, logs.detach(), "max"), logs)
         return self.sum((logs - largest).exp()).log() + largest
 
     def replicated(self, scalars: Tensor) -> Tensor:
         """The loss's own parameters. Each rank gets their whole gradient, so they are right outside a wrapper too."""
         return average_gradient(self.team, scalars, self._holders)
+
+    def _gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        return gather(self.team, rows, counts if self._are_alike else None)
 
 
 def normalize(rows: Tensor) -> Tensor:
@@ -131,11 +151,14 @@ def find_problem(a: Any, b: Any, groups: Any, negatives: Any = None) -> str | No
     return None
 
 
-def _inspect(who: str, a: Any, b: Any, groups: Any, negatives: Any) -> _Views:
+def _inspect(who: str, a: Any, b: Any, groups: Any, negatives: Any, scalars: Sequence[Tensor]) -> _Views:
     if problem := find_problem(a, b, groups, negatives):
         return _Views(Problem(ValueError, f"{who} passed {problem}."))
     is_double = torch.float64 in (a.dtype, b.dtype)
-    return _Views(None, tuple(a.shape), is_double, groups is not None, negatives is not None)
+    tensors = [one for one in (a, b, negatives, *scalars) if one is not None]
+    kinds = torch.is_grad_enabled(), *((one.device.type, one.requires_grad) for one in tensors)
+    count = None if negatives is None else negatives.shape[:-1].numel()
+    return _Views(None, tuple(a.shape), is_double, groups is not None, count, kinds)
 
 
 def _describe(value: Any) -> str:

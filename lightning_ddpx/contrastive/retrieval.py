@@ -67,7 +67,7 @@ class RetrievalMetrics(Metric):
     def compute(self) -> dict[str, Tensor]:
         team = find_team(self.process_group) if self._across_ranks else ALONE
         a, b = (torch.cat(view) if view else torch.empty(0, 0, device=self.device) for view in (self.a, self.b))
-        pairs = Pairs("RetrievalMetrics", team, a, b, torch.cat(self.groups) if self.groups else None)
+        pairs = Pairs("RetrievalMetrics", team, (), a, b, torch.cat(self.groups) if self.groups else None)
         with torch.autocast(a.device.type, enabled=False):
             columns_a, columns_b = pairs.columns(pairs.a), pairs.columns(pairs.b)
             sums = {"alignment": (pairs.a - pairs.b).square().sum()}

@@ -181,6 +181,7 @@ class Evenness:
     # torch.distributed's collectives
 
     def _before_foreign_call(self, call: ForeignCall) -> None:
+        self._team.settle()
         step = self._step
         if step is not None and (call.name != "barrier" or step.stage != TRAINING):
             self._note(step, Need.EVERY_RANK)

@@ -13,6 +13,7 @@ from torch.optim import LBFGS, Optimizer
 from lightning_ddpx.comm.agree import Problem, raise_first
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle
 from lightning_ddpx.comm.collectives import TensorCall, all_reduce, combine, copy_from
+from lightning_ddpx.comm.control import has_requesters
 from lightning_ddpx.comm.step import StepState
 from lightning_ddpx.comm.tape import Mark, Tape, marks_behind
 from lightning_ddpx.comm.team import Solo, Team
@@ -77,6 +78,7 @@ class Lockstep:
     @staticmethod
     def padding(team: Team) -> contextlib.AbstractContextManager[None]:
         """In here this rank is a filler, unknown to the others. It works under any strategy, so it needs no run."""
+        team.settle()
         step = replace(team.step, is_filler=True)
         return team.following(lambda: step)
 
@@ -88,13 +90,17 @@ class Lockstep:
         try:
             with self._until_step_ends:
                 yield
+        except StopIteration:  # a hook may end the epoch before the step has run
+            self.end_training_batch()
+            raise
         finally:
+            self._team.control.forget_deferred()
             self._voted = self._regular
             self._publish(self._regular)
             self._evenness.end_step()
 
-    def vote_on_training_batch(self, feed: TrainingFeed) -> Turn:
-        turn = next(feed)
+    def vote_on_training_batch(self, feed: TrainingFeed, may_defer: bool = False, accumulates: bool = False) -> Turn:
+        turn = feed.next_turn(self._follow if may_defer else None, accumulates)
         self._begin_training(turn)
         return turn
 
@@ -109,10 +115,16 @@ class Lockstep:
         """Around forward, backward and the optimizer's step."""
         with keeping_statistics(self.replica.module) if self._step.is_filler else contextlib.nullcontext():
             yield
+        self._team.settle()
         if self._step.idle:  # under accumulation no sync would hold an idle rank until the others' backward is over
             self._team.exchange(_BACKWARD_OVER)
         self._publish(self._voted)
         self._log.end_passes()
+
+    def end_training_batch(self) -> None:
+        """After its last hook, and before its logs are read."""
+        self._team.settle()
+        self._log.end_step()
 
     def manual_step(self, step: Closure) -> Any:
         """Run a step that does its own backward."""
@@ -142,28 +154,23 @@ class Lockstep:
         self._publish(recording)
         self._log.hold()
         loss, count = step()
+        self._team.settle()
         self.gave_loss = loss is not None
 
         # A rank without a loss may have left early. It follows the others through the rest of their step.
         self._publish(self._voted if self.gave_loss else replace(self._voted, is_idle=True))
         calls = self._team.control.joint_calls - calls_before
-        outcomes = self._end_step(_TRAINED, self.gave_loss, calls, tell(count, self._team.rank))
-        contributors = tuple(rank for rank, outcome in outcomes.facts.items() if outcome.has_loss)
-        idle = tuple(rank for rank, outcome in outcomes.with_fillers.items() if not outcome.has_loss)
-        self._share_statistics(outcomes, contributors, idle)
-        tape = self._tape.take()
+        mine = _Outcome(self._log.release(), self.gave_loss, calls, tell(count, self._team.rank))
 
-        if not contributors:
-            self._publish(replace(self._voted, contributors=()))
-            # Gradients that earlier batches have left must still be averaged.
-            return self._zero() if self._has_gradients and self.replica.is_syncing else None
-        self._has_gradients = True
-        counts = {rank: outcomes.facts[rank].averaged_over for rank in contributors}
-        loss = self._weighed(loss, count, counts, parameters)
-        if not idle:
-            return loss
-        self._publish(replace(self._step, contributors=contributors, idle=idle))
-        return self._loss_beside_idle_ranks(loss, tape)
+        def hear(outcomes: Answers[_Outcome]) -> None:
+            nonlocal loss
+            loss = self._loss_after_vote(outcomes, loss, count, parameters)
+
+        self._team.control.defer(_TRAINED, mine, hear, is_carrier=True)
+        # A plain loss is backpropagated as it is, whatever the vote says. A table's gradient cannot be weighed later.
+        if loss is None or count is not None or self._voted.fillers or has_requesters():
+            self._team.settle()
+        return loss
 
     def closure_for(self, optimizer: Optimizer, closure: Closure, is_automatic: bool) -> Closure:
         if self._team.size == 1:
@@ -179,6 +186,7 @@ class Lockstep:
     @contextlib.contextmanager
     def evaluation(self) -> Iterator[None]:
         """Around a whole pass, which a hook may start in the middle of a training step."""
+        self._team.settle()
         before = self._step
         self._publish(self._regular)
         try:
@@ -234,12 +242,17 @@ class Lockstep:
         active = tuple(rank for rank in range(self._team.size) if rank not in fillers)
         return replace(self._regular, contributors=active, fillers=fillers, is_filler=self._team.rank in fillers)
 
-    def _begin_training(self, turn: Turn) -> None:
+    def _follow(self, turn: Turn) -> None:
+        """The vote on batches. It may end in the middle of the step."""
         if turn.fillers:
             self._voted = self._with_fillers(turn.fillers)
-        self._publish(self._voted)
+            self._publish(replace(self._voted, tape=self._step.tape))
         self._evenness.begin_step(turn.shape)
         self._log.next_step()
+
+    def _begin_training(self, turn: Turn) -> None:
+        self._follow(turn)
+        self._log.begin_training()
         self.replica.claim_overlap()
         if self._step.is_filler:
             self._until_step_ends.enter_context(self._metrics.undoing_updates())
@@ -247,9 +260,34 @@ class Lockstep:
             self._metrics.stop_watching()
 
     def _end_step(self, call: Call[_Outcome], *outcome: Any) -> Answers[_Outcome]:
+        self._team.settle()
         outcomes = self._team.exchange(call, _Outcome(self._log.release(), *outcome))
-        self._log.receive({rank: outcome.logs for rank, outcome in outcomes.with_fillers.items()})
+        self._log.receive(outcomes)
         return outcomes
+
+    def _loss_after_vote(
+        self, outcomes: Answers[_Outcome], loss: Tensor | None, count: Any, parameters: Iterable[Tensor]
+    ) -> Tensor | None:
+        self._log.receive(outcomes)
+        contributors = self._voted.contributors
+        idle: tuple[int, ...] = ()
+        if not all(outcome.has_loss for outcome in outcomes.distinct.values()):
+            contributors = tuple(rank for rank, outcome in outcomes.facts.items() if outcome.has_loss)
+            idle = tuple(rank for rank, outcome in outcomes.with_fillers.items() if not outcome.has_loss)
+        self._share_statistics(outcomes, contributors, idle)
+        tape = self._tape.take()
+
+        if not contributors:
+            self._publish(replace(self._voted, contributors=()))
+            # Gradients that earlier batches have left must still be averaged.
+            return self._zero() if self._has_gradients and self.replica.is_syncing else None
+        self._has_gradients = True
+        counts = {rank: outcomes.facts[rank].averaged_over for rank in contributors}
+        loss = self._weighed(loss, count, counts, parameters)
+        if not idle:
+            return loss
+        self._publish(replace(self._step, contributors=contributors, idle=idle))
+        return self._loss_beside_idle_ranks(loss, tape)
 
     def _share_statistics(
         self, outcomes: Answers[_Outcome], contributors: tuple[int, ...], idle: tuple[int, ...]
@@ -281,6 +319,7 @@ class Lockstep:
     def _drop_gradients_without_loss(self, closure: Closure, optimizer: Optimizer) -> Any:
         """If no rank gave a loss, even zeroed gradients must go, or momentum and weight decay would still act."""
         loss = closure()
+        self._team.settle()
         if not self._has_gradients:
             optimizer.zero_grad(set_to_none=True)
         self._has_gradients = False

@@ -2,7 +2,8 @@
 
 import contextlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor
 from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Request, Turn
 from lightning_ddpx.comm.team import Team
+
+# Among more ranks, values travel on the data plane. The ranks' messages are then the same, which is cheap to find out.
+INLINE_RANKS = 16
 
 
 class Key(NamedTuple):
@@ -32,121 +36,172 @@ class Entry(NamedTuple):
 
 # Records an entry with the merged value of this call, and the one to show for this step.
 Write = Callable[[Entry, Tensor | None, Tensor | None], None]
-# Each entry's number, its weight and the rest of it if that is new; and their values, unless those travel as a tensor.
-Message = tuple[list[tuple[int, float, tuple | None]], list[float] | None]
+# Each entry's head or its number, and its weight; and their values, unless those travel as a tensor.
+Message = tuple[list[tuple[int | tuple, float]], list[float] | None]
 
 
-def _tell_the_log(team: Team, messages: Answers[Message]) -> None:
-    team.listener(_FLUSH, messages.detail)(messages)
+class _Part(NamedTuple):
+    """What a run of ranks have logged alike, in one call each."""
+
+    entry: Entry
+    ranks: Sequence[int]
+    values: Tensor  # one for each rank
+
+
+class _News(NamedTuple):
+    logs: Message | None
+    is_in_step: bool  # so that more may follow before the step's values are read
+
+
+def _tell_the_log(team: Team, news: Answers[_News]) -> None:
+    team.listener(_FLUSH, news.detail)(news)
 
 
 # A filler's values are dropped where they are logged. It still tells of its metrics.
-_FLUSH: Call[Message] = Call("self.log(sync_dist=True)", filler=Filler.COUNTS, idle=Request(_tell_the_log, Turn.NEWS))
+_FLUSH = Call("self.log(sync_dist=True)", filler=Filler.COUNTS, idle=Request(_tell_the_log, Turn.NEWS), facts=_News)
 
 
 class SyncedLog:
     """Every rank writes every rank's entries, so all hold the same keys and totals, even one that logged nothing.
 
-    Within a step, entries are held, and travel with the message that ends it. At other times they leave at once, unless
-    the other ranks count on this one to make batch norm's calls next.
+    Until the user's step returns, entries are held, and travel with the vote that ends it. The *late* ones of a
+    training step leave together before its next call, or at its end. At other times they leave at once. A read sends
+    what there is, unless the other ranks count on this one to make routine calls next.
     """
 
     def __init__(self, team: Team, device: torch.device, write: Write) -> None:
         self.is_holding = False
         # Values on a GPU travel on the data plane, since reading them would make the host wait.
-        self.values_travel_inline = device.type == "cpu"
+        self.values_travel_inline = device.type == "cpu" and team.size <= INLINE_RANKS
         self._team, self._device, self._write = team, device, write
         self._run = f"in run {team.depth + 1}"  # tells the logs of nested runs apart
-        self._has_passes_ahead = False
+        self._has_passes_ahead = self._is_in_training_step = False
         self._entries: list[Entry] = []
         self._values: list[Tensor] = []
-        self._this_step: dict[Key, dict[int, tuple[Tensor, float]]] = {}
-        # An entry's key and options are sent once, and after that a number.
-        self._sent: dict[Key, tuple[int, tuple]] = {}
-        self._received: dict[tuple[int, int], tuple] = {}  # by rank and number
+        self._announced_values = torch.empty(0)  # of the message that is on its way without them
+        self._this_step: dict[Key, list[_Part]] = {}
+        # An entry's key and options, its head, are sent once. All ranks number the heads alike, as they arrive.
+        self._heads: list[tuple] = []
+        self._numbers: dict[tuple, list[int]] = defaultdict(list)  # by key
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
-        return self._team.listening(_FLUSH, lambda messages: self.receive(messages.facts), self._run)
+        return self._team.listening(_FLUSH, self.receive, self._run)
 
     def add(self, entry: Entry, value: Tensor | None) -> None:
         self._entries.append(entry)
         self._values.append(torch.zeros((), device=self._device) if value is None else value.detach())
-        if not self.is_holding:
+        if not (self.is_holding or self._is_in_training_step):
             self.flush()
 
     def flush(self) -> None:
+        self._team.settle()
         if self._entries and not (self._has_passes_ahead and self._team.control.expects_calls):
-            self.receive(self._team.exchange(_FLUSH, self._message(inline=True), self._run).facts)
+            self._send()
+
+    def flush_if_late(self) -> None:
+        if self._entries and self._is_in_training_step and not self.is_holding:
+            self.flush()
 
     def next_step(self) -> None:
         self._this_step.clear()
         self._has_passes_ahead = True
 
+    def begin_training(self) -> None:
+        self.is_holding = self._is_in_training_step = True
+
     def end_passes(self) -> None:
         """The step's forward and backward are over."""
         self._has_passes_ahead = False
-        if not self.is_holding:
+        if not (self.is_holding or self._is_in_training_step):
             self.flush()
+
+    def end_step(self) -> None:
+        """Of training. A rank that has read its logs early, as for a progress bar, may log more."""
+        self.is_holding = self._is_in_training_step = self._has_passes_ahead = False
+        has_news = bool(self._entries)
+        while has_news:
+            has_news = any(news.is_in_step for news in self._send().distinct.values())
 
     def hold(self) -> None:
         self.is_holding = True
 
     def release(self) -> Message | None:
-        """What was held. The caller sends it, and passes every rank's to `receive`."""
+        """What was held. The caller sends it as the `logs` of its facts, and passes the answers to `receive`."""
         self.is_holding = False
-        return self._message(self.values_travel_inline) if self._entries else None
+        return self._message(self.values_travel_inline)
 
-    def receive(self, by_rank: Mapping[int, Message | None]) -> None:
-        messages = {rank: message for rank, message in by_rank.items() if message is not None}
-        if not messages:
+    def receive(self, answers: Answers[Any]) -> None:
+        if all(facts.logs is None for facts in answers.distinct.values()):
             return
         # The nth time that each rank logs a key, those calls belong together.
-        calls: dict[tuple[Key, int], dict[int, tuple[Entry, Tensor]]] = defaultdict(dict)
-        for (rank, (entries, _)), values in zip(messages.items(), self._values_of(messages), strict=True):
+        calls: dict[tuple[Key, int], list[_Part]] = defaultdict(list)
+        for ranks, entries, values in self._read(answers):
             repeats: Counter[Key] = Counter()
-            for (number, weight, head), value in zip(entries, values, strict=True):
-                entry = self._entry_from(rank, number, weight, head)
+            for (head, weight), column in zip(entries, values.unbind(1), strict=True):
+                entry = self._entry_from(head, weight)
                 repeats[entry.key] += 1
-                calls[entry.key, repeats[entry.key]][rank] = entry, value
+                calls[entry.key, repeats[entry.key]].append(_Part(entry, ranks, column))
         for parts in calls.values():
             self._merge_and_write(parts)
 
-    def _message(self, inline: bool) -> Message:
-        entries = []
+    def _send(self) -> Answers[_News]:
+        message = self._message(inline=self._team.size <= INLINE_RANKS)
+        news = self._team.exchange(_FLUSH, _News(message, self._is_in_training_step), self._run)
+        self.receive(news)
+        return news
+
+    def _message(self, inline: bool) -> Message | None:
+        if not self._entries:
+            return None
+        entries: list[tuple[int | tuple, float]] = []
         for key, reduction, weight, dtype, options in self._entries:
             head = tuple(key), reduction, dtype, options
-            number, sent_head = self._sent.get(key, (len(self._sent), None))
-            self._sent[key] = number, head
-            entries.append((number, weight, None if head == sent_head else head))
-        self._entries = []
-        if not inline:
-            return entries, None
-        values, self._values = self._values, []
-        return entries, [float(value) for value in values]
+            number = self._number_of(head)
+            entries.append((head if number is None else number, weight))
+        values, self._entries, self._values = self._values, [], []
+        if inline:
+            return entries, [float(value) for value in values]
+        self._announced_values = torch.stack([value.to(self._device, torch.float64) for value in values])
+        return entries, None
 
-    def _entry_from(self, rank: int, number: int, weight: float, head: tuple | None) -> Entry:
-        if head is not None:
-            self._received[rank, number] = head
-        key, reduction, dtype, options = self._received[rank, number]
+    def _number_of(self, head: tuple) -> int | None:
+        return next((number for number in self._numbers[head[0]] if self._heads[number] == head), None)
+
+    def _entry_from(self, head: int | tuple, weight: float) -> Entry:
+        if isinstance(head, int):
+            head = self._heads[head]
+        elif self._number_of(head) is None:
+            self._numbers[head[0]].append(len(self._heads))
+            self._heads.append(head)
+        key, reduction, dtype, options = head
         return Entry(Key(*key), reduction, weight, dtype, options)
 
-    def _values_of(self, messages: Mapping[int, Message]) -> tuple[Tensor, ...]:
-        """Those of each message."""
-        counts = {rank: len(entries) for rank, (entries, _) in messages.items()}
-        inline = [values for _, values in messages.values() if values is not None]
-        if len(inline) == len(messages):
-            numbers = [number for values in inline for number in values]
-            everyones = torch.tensor(numbers, dtype=torch.float64, device=self._device)
+    def _read(self, answers: Answers[Any]) -> Iterator[tuple[list[int], list, Tensor]]:
+        """Each run of ranks with one message, its entries, and their values as [ranks, entries]."""
+        facts = answers.with_fillers
+        runs = [list(ranks) for _, ranks in groupby(facts, key=lambda rank: id(facts[rank]))]
+        messages: list[tuple[list[int], Message]] = [(run, logs) for run in runs if (logs := facts[run[0]].logs)]
+        inline = [values * len(ranks) for ranks, (_, values) in messages if values is not None]
+        if inline:
+            everyones = torch.tensor(list(chain.from_iterable(inline)), dtype=torch.float64, device=self._device)
         else:
-            held, self._values = [value.to(self._device, torch.float64) for value in self._values], []
-            mine = torch.stack(held) if held else torch.empty(0, dtype=torch.float64, device=self._device)
-            all_counts = [counts.get(rank, 0) for rank in range(self._team.size)]
-            everyones = self._team.transport(self._device).gather(mine, all_counts)
-        return everyones.split(list(counts.values()))
+            everyones = self._gather_values(messages)
+        blocks = everyones.split([len(ranks) * len(entries) for ranks, (entries, _) in messages])
+        for (ranks, (entries, _)), block in zip(messages, blocks, strict=True):
+            yield ranks, entries, block.view(len(ranks), len(entries))
 
-    def _merge_and_write(self, parts: dict[int, tuple[Entry, Tensor]]) -> None:
-        entries = {rank: entry for rank, (entry, _) in parts.items()}
-        first = next(iter(entries.values()))
+    def _gather_values(self, messages: list[tuple[list[int], Message]]) -> Tensor:
+        counts = [0] * self._team.size
+        for ranks, (entries, _) in messages:
+            for rank in ranks:
+                counts[rank] = len(entries)
+        mine = self._announced_values
+        if not counts[self._team.rank]:
+            mine = torch.empty(0, dtype=torch.float64, device=self._device)
+        return self._team.transport(self._device).gather(mine, counts)
+
+    def _merge_and_write(self, parts: list[_Part]) -> None:
+        first, entries = parts[0].entry, {part.ranks[0]: part.entry for part in parts}
         if difference := first_difference(entries, key=lambda entry: (entry.reduction, entry.options)):
             raise ValueError(
                 f"Rank {difference.first_rank} and rank {difference.rank} logged {first.key.name!r} with different "
@@ -156,24 +211,30 @@ class SyncedLog:
             self._write(first, None, None)
             return
 
-        new = {rank: (value, entry.weight) for rank, (entry, value) in parts.items()}
-        if first.reduction == "mean":  # that of an empty batch is NaN, and must not spoil the others'
-            new = {rank: (value, weight) for rank, (value, weight) in new.items() if weight}
+        # The mean of an empty batch is NaN, and must not spoil the others'.
+        new = [part for part in parts if part.entry.weight or first.reduction != "mean"]
         if not new:
             return
         # Ranks may send one key at different moments of a step. A rank that repeats it starts a new value.
-        earlier = self._this_step.get(first.key, {})
-        so_far = new if earlier.keys() & new.keys() else earlier | new
+        earlier = self._this_step.get(first.key, [])
+        so_far = earlier + new if earlier and _ranks_of(earlier).isdisjoint(_ranks_of(new)) else new
         self._this_step[first.key] = so_far
         value = _merge(first, new)
-        shown = value if len(so_far) == len(new) else _merge(first, so_far)
-        self._write(first._replace(weight=sum(weight for _, weight in new.values())), value, shown)
+        self._write(first._replace(weight=_weight_of(new)), value, value if so_far is new else _merge(first, so_far))
 
 
-def _merge(entry: Entry, parts: dict[int, tuple[Tensor, float]]) -> Tensor:
-    values = torch.stack([value for value, _ in parts.values()])
-    weights = [weight for _, weight in parts.values()]
-    if entry.reduction != "mean" or len(set(weights)) == 1:
+def _ranks_of(parts: list[_Part]) -> set[int]:
+    return {rank for part in parts for rank in part.ranks}
+
+
+def _weight_of(parts: list[_Part]) -> float:
+    return sum(part.entry.weight * len(part.ranks) for part in parts)
+
+
+def _merge(entry: Entry, parts: list[_Part]) -> Tensor:
+    values = torch.cat([part.values for part in parts])
+    if entry.reduction != "mean" or len({part.entry.weight for part in parts}) == 1:
         return getattr(values, entry.reduction)().to(entry.dtype)
+    weights = list(chain.from_iterable([part.entry.weight] * len(part.ranks) for part in parts))
     factors = torch.tensor(weights, dtype=values.dtype).to(values.device, non_blocking=True)
-    return ((values * factors).sum() / sum(weights)).to(entry.dtype)
+    return ((values * factors).sum() / _weight_of(parts)).to(entry.dtype)

@@ -59,11 +59,16 @@ class Scope(contextlib.ExitStack):
     def terminated_at(self) -> float | None:
         return self.sigterm.received_at
 
+    def tell_news(self) -> None:
+        self.log.flush_if_late()
+
     def open(self, backend: str, timeout: float, uneven: str = "auto") -> None:
         """All ranks call it together."""
         self.timeout = timeout
         if isinstance(outer := world_team().run, Scope):
             self.outer = outer
+            outer.team.settle()
+            outer.tell_news()
             self.enter_context(outer.replica.paused())  # this run's model may hold that one's
         self.callback(torch.autograd.set_multithreading_enabled, torch.autograd.is_multithreading_enabled())
         self.enter_context(default_team(self.team))

@@ -3,6 +3,7 @@
 NCCL pairs collectives by their order alone, and a rank that has launched one may block until its peers have too. So a
 bucket may leave early only if it leaves at the same point of every rank's backward. That is so in a regular step whose
 graphs are alike, which the ranks find out in a vote. They start it with backward, and finish it at the first bucket.
+In a run it rides on the vote on losses.
 """
 
 import contextlib
@@ -16,8 +17,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from lightning_ddpx._torch import creation_number, will_run
-from lightning_ddpx.comm.calls import Call, Filler, Idle
-from lightning_ddpx.comm.control import Started
+from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle
 from lightning_ddpx.comm.graph import walk_back
 from lightning_ddpx.comm.team import Team
 
@@ -30,7 +30,7 @@ class _Graph(NamedTuple):
     may_communicate: bool  # whether an earlier backward has, or there has been none
 
 
-_VOTE: Call[tuple | None] = Call("the start of backward", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_VOTE: Call[None] = Call("the start of backward", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _HIDDEN: Call[list[int]] = Call("the backward of a reentrant checkpoint", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _CHECKPOINT = "CheckpointFunctionBackward"  # torch's, DeepSpeed's and Megatron's all have this name
 
@@ -53,9 +53,9 @@ class OverlapVote:
         self._launched_before = 0  # at the start of this one
         self._digests: tuple[int, int] | None = None  # of the forwards since the last sync
         self._functions: weakref.WeakSet[Any] = weakref.WeakSet()  # weak, since a backward may never come
-        self._vote: Started[tuple | None] | None = None
+        self._has_voted = False
         self._has_reached_outputs = False
-        self._are_alike: bool | None = None
+        self._are_alike = False
         self._hooks = contextlib.ExitStack()
 
     def note_forward(self, outputs: Sequence[Tensor]) -> None:
@@ -80,20 +80,25 @@ class OverlapVote:
 
     def start(self) -> None:
         """From inside backward, before any other call. A backward that is tried again keeps its first vote."""
+        if self._has_voted:
+            return
+        control, graph = self._team.control, tuple(self._describe_backward() or ())
+        self._has_voted = control.ride(graph, self._count_votes)
         step = self._team.step
-        if self._vote is None and not (step.fillers or step.idle):
-            graph = self._describe_backward()
-            self._vote = self._team.control.start(_VOTE, graph and tuple(graph))
-            self._launched_before = self._team.progress().torch_calls
+        if not (self._has_voted or step.fillers or step.idle):
+            control.defer(_VOTE, None, lambda _: None, is_carrier=True)
+            self._has_voted = control.ride(graph, self._count_votes)
 
     def allows_overlap(self) -> bool:
         """In front of the outputs the graph is unknown, and another rank may not even have started its vote."""
-        if self._vote is not None and self._has_reached_outputs and self._are_alike is None:
-            self._are_alike = _are_alike(self._team.control.finish(self._vote).values())
-        return bool(self._are_alike)
+        if not (self._has_voted and self._has_reached_outputs):
+            return False
+        self._team.settle()
+        return self._are_alike
 
     def end_backward(self, buckets_sent: int) -> None:
-        if self._vote is not None and not self._has_collectives:
+        if self._has_voted and not self._has_collectives:
+            self._team.settle()
             self._has_collectives = self._team.progress().torch_calls - self._launched_before > buckets_sent
 
     def share_hidden(self, indices: Iterable[int]) -> list[int]:
@@ -101,10 +106,14 @@ class OverlapVote:
         return sorted(set().union(*self._team.exchange(_HIDDEN, sorted(indices)).values()))
 
     def reset(self) -> None:
-        self._digests = self._vote = self._are_alike = None
-        self._has_reached_outputs = False
+        self._digests = None
+        self._has_voted = self._has_reached_outputs = self._are_alike = False
         self._functions.clear()
         self._hooks.close()
+
+    def _count_votes(self, answers: Answers[Any]) -> None:
+        self._are_alike = _are_alike(answers.riders)
+        self._launched_before = self._team.progress().torch_calls  # any call of backward's has waited for this
 
     def _reach_outputs(self, _: Tensor) -> None:
         self._has_reached_outputs = self._digests is not None
@@ -127,7 +136,7 @@ class OverlapVote:
 
 
 def _are_alike(votes: Sequence[tuple | None]) -> bool:
-    graphs = [_Graph(*vote) for vote in votes if vote is not None]
+    graphs = [_Graph(*vote) for vote in votes if vote]
     if len(graphs) < len(votes) or len({graph.order for graph in graphs}) > 1:
         return False
     return len({graph.operations for graph in graphs}) == 1 or not any(graph.may_communicate for graph in graphs)

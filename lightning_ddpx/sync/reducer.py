@@ -95,7 +95,7 @@ class Reducer:
         self, on_start: Callable[[], None], on_gradient: Callable[[int], None], on_end: Callable[[], None]
     ) -> None:
         """From now on it sees every gradient, and weighs it as the step says. Until then, any gradient may be new."""
-        self._hooks = BackwardHooks(self.parameters, on_start, on_gradient, on_end)
+        self._hooks = BackwardHooks(self.team, self.parameters, on_start, on_gradient, on_end)
         self._prepare_vote()
         self.follow_step()
 
@@ -189,6 +189,7 @@ class Reducer:
 
     def send_buckets_up_to(self, count: int) -> None:
         with self._lock:
+            self.team.settle()  # which may change the gradients' weight
             for position in range(self.buckets_sent, count):
                 bucket = self._packed(position)
                 bucket.take_gradients()

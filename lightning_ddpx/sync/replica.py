@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from lightning_ddpx._torch import call_with_split_graphs, in_backward, steps_in_backward, tree_leaves
 from lightning_ddpx.comm.collectives import copy_from
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.sync.buffers import SharedBuffers
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, tables_in
@@ -62,7 +63,7 @@ class Replica:
         self.reducer: Reducer | None = None
         self._comm_hook: CommHook | None = None
         self._leaf_hooks = contextlib.ExitStack()
-        self._buffer_source = 0
+        self._buffers: SharedBuffers | None = None  # if they are broadcast
         self._syncs = 0
         self._has_named_unused = False
         if self.has_peers:
@@ -137,7 +138,7 @@ class Replica:
         """Leaves a plain module. Involves no other rank."""
         self.name_unused()
         self._detach()
-        self.has_peers = False
+        self.has_peers, self._buffers = False, None
         _OPEN.discard(self)
 
     # A step
@@ -154,8 +155,8 @@ class Replica:
         if self.reducer is not None:
             self.reducer.expect_backward()
         self._follow_changes()
-        if self.is_syncing and self.module.training:
-            self.share_buffers()
+        if self.is_syncing and self.module.training and self._buffers is not None:
+            self._buffers.share_before_forward()
 
     def forward(self, args: Any, kwargs: Any) -> Any:
         if self.grad_sync is GradSyncStrategy.OVERLAPPED:  # one compiled graph would give all its gradients at its end
@@ -199,15 +200,12 @@ class Replica:
 
     def take_buffers_from(self, rank: int) -> None:
         """At the next `share_buffers`."""
-        self._buffer_source = rank
+        if self._buffers is not None:
+            self._buffers.source = rank
 
-    def share_buffers(self, even_if_none: bool = False) -> None:
-        if not (self.has_peers and self.broadcast_buffers):
-            return
-        buffers = self._inventory.buffers()
-        if buffers or even_if_none:
-            check_same_tensors(self.team, buffers, "buffers, before their broadcast")
-            copy_from(self.team, self._buffer_source, list(buffers.values()))
+    def share_buffers(self) -> None:
+        if self._buffers is not None:
+            self._buffers.share()
 
     def name_unused(self) -> None:
         """Once, on rank 0."""
@@ -281,7 +279,9 @@ class Replica:
         shard_tables(self.module)
         self._close_older_replicas()
         self._attach(new=list(self._inventory.parameters.values()))
-        self.share_buffers(even_if_none=True)
+        if self.broadcast_buffers:
+            self._buffers = SharedBuffers(self.team, lambda: self._inventory.buffers())
+            self._buffers.share(even_if_none=True)
 
     def _close_older_replicas(self) -> None:
         """One that was dropped but not closed would go on syncing until each rank happened to collect it."""

@@ -4,7 +4,7 @@ import abc
 import ctypes
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from lightning_ddpx.comm.transports.base import (
     as_real,
     bytes_in_row,
     combine_into,
+    from_bytes,
     has_cores_for,
 )
 
@@ -183,6 +184,29 @@ class GlooTransport(_TorchTransport):
     def send_buckets_over(self, lane: "GlooTransport") -> None:
         """On a group of their own, buckets need not keep one order with the other collectives."""
         self._bucket_lane = lane
+
+    def start_sharing(
+        self, data: bytes, sizes: Sequence[int] = (), then: Callable[[bytes], None] | None = None
+    ) -> Callable[[], bytes]:
+        """All ranks' bytes, joined. As an all-to-all, which takes one hop where gloo's all-gather goes round a ring.
+
+        Args:
+            sizes: Of each rank's, if they differ.
+            then: Gets the result as soon as it is there, in a thread of gloo's. It has run when the wait returns.
+        """
+        outbox = from_bytes(data * self.size)
+        inbox = outbox.new_zeros(sum(sizes) if sizes else len(outbox))  # `then` also runs after a failure
+        sent = [len(data)] * len(sizes)
+        work = self._group.alltoall_base(inbox, outbox, list(sizes), sent, self._options(dist.AllToAllOptions))
+        if then is not None:
+            work.get_future().add_done_callback(lambda _: then(inbox.numpy().tobytes()))
+        wait = self._wait_for(work)
+
+        def receive() -> bytes:
+            wait()
+            return inbox.numpy().tobytes()
+
+        return receive
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         row_bytes = bytes_in_row(rows)

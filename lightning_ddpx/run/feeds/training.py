@@ -1,11 +1,15 @@
-"""The vote before each training step, and the padding or lending that follows from it."""
+"""The vote before each training step, and the padding or lending that follows from it.
+
+A rank does not wait for it if all have promised another batch and it has its own. Should another then have none after
+all, that one waits, and is a filler on a spare batch of its own.
+"""
 
 import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from lightning_ddpx._torch import tree_leaves
-from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle
 from lightning_ddpx.comm.objects import broadcast_bytes, dumps
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
@@ -28,9 +32,12 @@ class _TrainingVote(NamedTuple):
     is_last: bool
     need: int
     order: int  # a digest
+    goes_on: bool  # without waiting for the other votes
 
 
 _TRAINING = Call("fetching a training batch", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_TrainingVote)
+# Another name, since other calls are routine after it.
+_ACCUMULATING = Call(f"{_TRAINING.name} to accumulate", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_TrainingVote)
 _LENDING: Call[Any] = Call("lending a batch", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _AS_BEFORE, _UNPICKLABLE = b".", b""  # no pickle is this short
 
@@ -57,29 +64,45 @@ class TrainingFeed:
         self._borrowed = _UNPICKLABLE
         self._lent_shapes: list[Any] | None = None
         self._last_batch: Any = None
+        self._expects_batches = False  # on every rank, in the next step
+        self._has_had_fillers = False
+        self._spare: bytes | None = None
 
-    def __next__(self) -> Turn:
-        step = self._step
+    def next_turn(self, revise: Callable[[Turn], None] | None = None, accumulates: bool = False) -> Turn:
+        """With `revise`, the turn may be only the expected one. It is then called with the true one, later in the step.
+
+        Args:
+            accumulates: Whether the step is expected to have no sync. The same on every rank.
+        """
+        step, call = self._step, _ACCUMULATING if accumulates else _TRAINING
         item, is_last, hands = self._fetch()
         batch, has_item = None if item is None else item[0], item is not None
-        votes = self._vote(batch, has_item, is_last, hands)
-        if not any(vote.has_item for vote in votes):
+        mine = self._own_vote(batch, has_item, is_last, hands)
+        if revise is not None and self._may_go_on(mine, hands):
+            self._last_batch = batch
+            self._team.control.defer(
+                call, mine._replace(goes_on=True), lambda votes: revise(self._turn(batch, step, self._heard(votes)))
+            )
+            return Turn((batch, step, 0), False, Shape(TRAINING))
+
+        votes = self._heard(self._team.exchange(call, mine))
+        if not any(vote.has_item for vote in votes.distinct.values()):
             raise StopIteration
+        if any(vote.goes_on for vote in votes.distinct.values()):  # too late to pad, or to lend
+            self._last_batch = self._last_batch if batch is None else batch
+            return self._turn(self._copy_of(self._spare) if batch is None else batch, step, votes)
 
         can_pad = any(hand.padded is not None for hand in hands.values())
-        if can_pad and (reason := self._reason_to_pad(hands, Need(max(vote.need for vote in votes)))):
+        need = Need(max(vote.need for vote in votes.distinct.values()))
+        if can_pad and (reason := self._reason_to_pad(hands, need)):
             self._evenness.say_once(_PADDING.format(reason=reason))
             batch, can_pad = self._padded(batch, hands), False
-            votes = self._vote(batch, True, is_last, hands)
-
-        have_batch = [vote.rows is not None for vote in votes]
-        fillers = tuple(rank for rank, has_one in enumerate(have_batch) if not has_one)
-        batch = self._own_or_borrowed(batch, have_batch)
-        if self._evenness.mode == "pad" and any(have_batch):
-            fillers = ()
-        is_uneven = can_pad or bool(fillers) or len({vote.rows for vote in votes} - {None}) > 1
-        shape = Shape(TRAINING, is_uneven, can_pad, is_uneven and self._source.shares.are_strided)
-        return Turn((batch, step, 0), all(vote.is_last for vote in votes), shape, fillers)
+            votes = self._heard(self._team.exchange(call, self._own_vote(batch, True, is_last, hands)))
+        batch = self._own_or_borrowed(batch, [vote.rows is not None for vote in votes.values()])
+        turn = self._turn(batch, step, votes, can_pad)
+        if revise is not None and self._expects_batches and self._spare is None:
+            self._spare = _pickled(batch)  # now, since a step may change its batch
+        return turn
 
     def fetch_again(self) -> Item:
         """For a step that takes several batches. Its rank's role is settled, so a missing one is always padding."""
@@ -90,7 +113,7 @@ class TrainingFeed:
             self._evenness.say_once(_PADDING.format(reason="training_step takes several batches"))
             return self._padded(None if item is None else item[0], hands), step, 0
         if item is None and self._team.step.is_filler and not self._source.shares.dealt:
-            return self._filler_batch(), step, 0
+            return self._copy_of(self._borrowed), step, 0
         if item is None:
             raise StopIteration
         return item
@@ -103,15 +126,36 @@ class TrainingFeed:
             item = None
         return item, is_last or item is None, hands
 
-    def _vote(self, batch: Any, has_item: bool, is_last: bool, hands: Mapping[int, Hand]) -> list[_TrainingVote]:
+    def _own_vote(self, batch: Any, has_item: bool, is_last: bool, hands: Mapping[int, Hand]) -> _TrainingVote:
         rows = None if batch is None else leading_size(batch)
         need = int(self._evenness.need(TRAINING))
-        mine = _TrainingVote(self._sigterm.is_pending, has_item, rows, is_last, need, digest_of(hands))
-        votes = self._team.exchange(_TRAINING, mine)
-        if any(vote.has_sigterm for vote in votes.values()):
-            raise self._sigterm.stop()
-        check_orders(votes.facts)
-        return votes.values()
+        return _TrainingVote(self._sigterm.is_pending, has_item, rows, is_last, need, digest_of(hands), False)
+
+    def _may_go_on(self, mine: _TrainingVote, hands: Mapping[int, Hand]) -> bool:
+        is_even = all(hand.sizes is None and hand.padded is None for hand in hands.values())
+        return self._expects_batches and is_even and mine.rows is not None and not (mine.is_last or mine.has_sigterm)
+
+    def _heard(self, votes: Answers[_TrainingVote]) -> Answers[_TrainingVote]:
+        if any(vote.has_sigterm for vote in votes.distinct.values()):
+            if not any(vote.goes_on for vote in votes.distinct.values()):
+                raise self._sigterm.stop()
+            self._sigterm.note()  # some have begun this step, so all stop before the next
+        check_orders(votes.distinct)
+        return votes
+
+    def _turn(self, batch: Any, step: int, votes: Answers[_TrainingVote], can_pad: bool = False) -> Turn:
+        distinct, pads = votes.distinct.values(), self._evenness.mode == "pad"
+        rows = {vote.rows for vote in distinct}
+        fillers: tuple[int, ...] = ()
+        if None in rows and not (pads and len(rows) > 1):
+            fillers = tuple(rank for rank, vote in votes.facts.items() if vote.rows is None)
+        # Under "pad" a missing batch must be lent, since it counts.
+        self._has_had_fillers |= None in rows
+        self._expects_batches = not (pads or self._has_had_fillers or any(vote.is_last for vote in distinct))
+
+        is_uneven = can_pad or bool(fillers) or len(rows - {None}) > 1
+        shape = Shape(TRAINING, is_uneven, can_pad, is_uneven and self._source.shares.are_strided)
+        return Turn((batch, step, 0), all(vote.is_last for vote in distinct), shape, fillers)
 
     def _reason_to_pad(self, hands: Mapping[int, Hand], need: Need) -> str | None:
         if need is Need.EVERY_RANK:
@@ -138,7 +182,7 @@ class TrainingFeed:
         if all(have_batch) or not any(have_batch):
             return batch
         self._lend(batch, lender=have_batch.index(True))
-        return self._filler_batch() if batch is None else batch
+        return self._copy_of(self._borrowed) if batch is None else batch
 
     def _lend(self, batch: Any, lender: int) -> None:
         """A filler's batch has the shapes of the lender's, which is sent again only when they change."""
@@ -152,9 +196,9 @@ class TrainingFeed:
         if data != _AS_BEFORE:
             self._borrowed = data
 
-    def _filler_batch(self) -> Any:
-        if self._borrowed != _UNPICKLABLE:
-            return pickle.loads(self._borrowed)  # a fresh copy each time, since a step may change its batch
+    def _copy_of(self, pickled: bytes | None) -> Any:
+        if pickled:
+            return pickle.loads(pickled)  # a fresh copy each time, since a step may change its batch
         if self._last_batch is None:
             raise RankError(f"Rank {self._team.rank} has no batch, and cannot borrow one that does not pickle.")
         return self._last_batch

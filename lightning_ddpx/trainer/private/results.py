@@ -97,7 +97,10 @@ class LoggerConnector(_LoggerConnector):
         super().on_batch_start(batch, dataloader_idx)
 
     def on_batch_end(self) -> None:
-        self.scope.lockstep.end_evaluation_step()
+        if self.trainer.training:
+            self.scope.lockstep.end_training_batch()
+        else:
+            self.scope.lockstep.end_evaluation_step()
         super().on_batch_end()
 
     def epoch_end_reached(self) -> None:

@@ -82,11 +82,14 @@ class EpochLoop(_TrainingEpochLoop):
         has_batch_norm = partial(trains_local_batch_norm, trainer.lightning_module)
         feed = TrainingFeed(scope.team, scope.sigterm, scope.evenness, loaders, first_step, has_batch_norm)
         vote = partial(scope.lockstep.vote_on_training_batch, feed)
-        voter: Any = VotingFetcher(trainer, vote)
-        if not fetches_batches(data_fetcher):
+        voter: Any = VotingFetcher(trainer, lambda: vote(may_defer=True, accumulates=self.next_batch_accumulates()))
+        if not fetches_batches(data_fetcher):  # which batch is the last is not known beforehand
             voter = StepsOwnIterator(vote, scope.lockstep.vote_again, feed.fetch_again)
             loaders.hand_over(voter)
         undo.enter_context(assigned(self, "voter", voter))
+
+    def next_batch_accumulates(self) -> bool:
+        return (self.batch_progress.current.ready + 1) % self.trainer.accumulate_grad_batches != 0
 
     def advance(self, data_fetcher: Any) -> None:
         with self.scope.lockstep.training_step():
