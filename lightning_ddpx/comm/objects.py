@@ -43,6 +43,17 @@ def receive_bytes(team: Team, answers: Answers[Any], data: bytes = b"") -> bytes
     return bytes(received)
 
 
+def gather_bytes(team: Team, call: Call[int], data: bytes) -> dict[int, bytes]:
+    """The data of each rank that counts in `call`, on every rank. Only its length travels in a message."""
+    sizes = team.exchange(call, len(data)).facts
+    if not any(sizes.values()):
+        return dict.fromkeys(sizes, b"")
+    mine = from_bytes(data if team.rank in sizes else b"")
+    everyones = team.transport(mine.device).gather(mine, [sizes.get(rank, 0) for rank in range(team.size)])
+    parts = everyones.split(list(sizes.values()))
+    return {rank: part.numpy().tobytes() for rank, part in zip(sizes, parts, strict=True)}
+
+
 def collect_bytes(team: Team, call: Call[Any], data: bytes) -> list[bytes]:
     """Every rank's data on rank 0, and an empty list on the others."""
     sizes = team.exchange(call, len(data)).values()

@@ -6,6 +6,7 @@ import threading
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from types import FrameType
 
@@ -76,21 +77,21 @@ def describe_stall(rank: int, call: str, seconds: float, size: int, answers: Map
     return "\n".join(lines)
 
 
-def find_lone_call(rank: int, answers: Mapping[int, Status]) -> tuple[int, str] | None:
-    """A rank that `rank` waits for, and the call in which it waits for `rank`: one of torch's, or on a subgroup."""
-    if rank not in answers:
-        return None
-    mine = answers[rank].progress
-    for other, status in answers.items():
+def find_lone_call(answers: Mapping[int, Status]) -> tuple[int, str, int] | None:
+    """A rank, the call in which it waits (one of torch's, or on a subgroup), and a rank it needs that waits for it."""
+    furthest = max((status.progress.rounds for status in answers.values()), default=0)
+    behind = {rank: status for rank, status in answers.items() if status.progress.rounds < furthest}
+    waiting = {rank: status.progress for rank, status in answers.items() if status.is_waiting}
+    for (other, status), (rank, mine) in product(behind.items(), waiting.items()):
         theirs = status.progress
         if theirs.rounds >= mine.rounds:
             continue
         if status.torch_call and theirs.torch_calls > mine.torch_calls:
-            return other, status.torch_call
+            return other, status.torch_call, rank
         for name, subgroup in theirs.subgroups.items():
             entered = mine.subgroups[name].rounds if name in mine.subgroups else 0
-            if subgroup.call and rank in subgroup.members and subgroup.rounds > entered:
-                return other, f"{subgroup.call} on the subgroup of {name_ranks(subgroup.members)}"
+            if subgroup.call and subgroup.rounds > entered and rank in subgroup.members:
+                return other, f"{subgroup.call} on the subgroup of {name_ranks(subgroup.members)}", rank
     return None
 
 

@@ -17,7 +17,7 @@ from lightning_ddpx import _torchmetrics
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle, StandIn
 from lightning_ddpx.comm.foreign import unwatched
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.comm.objects import dumps
+from lightning_ddpx.comm.objects import dumps, gather_bytes
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.run.metric_search import MetricSearch
 from lightning_ddpx.run.patches import assigned
@@ -29,8 +29,8 @@ def _tell_the_metrics(team: Team, answers: Answers[bool]) -> None:
 
 # Its detail is the metric's name, and its facts say whether only this batch is scored.
 _COMPUTE: Call[bool] = Call("computing a torchmetrics metric", filler=Filler.COUNTS, idle=StandIn(_tell_the_metrics))
-_STATE: Call[bytes] = Call("sharing a metric's state", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
-_BATCH_STATE: Call[bytes] = Call("sharing a metric's state for a batch", filler=Filler.LEFT_OUT, idle=Idle.MUST_CALL)
+_STATE: Call[int] = Call("sharing a metric's state", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_BATCH_STATE: Call[int] = Call("sharing a metric's state for a batch", filler=Filler.LEFT_OUT, idle=Idle.MUST_CALL)
 _IS_GATHER: Call[bool] = Call("trying a dist_sync_fn", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
@@ -55,13 +55,13 @@ class StateSync:
         batch_only = _torchmetrics.is_in_forward(metric)  # with dist_sync_on_step
         if not self.announced:
             team.exchange(_COMPUTE, batch_only, self.name)
-        pickles = team.exchange(_BATCH_STATE if batch_only else _STATE, dumps(self._state())).facts
+        pickles = gather_bytes(team, _BATCH_STATE if batch_only else _STATE, dumps(self._state()))
         ranks = list(pickles) if batch_only else self._ranks_gathered_by(dist_sync_fn, team, group)
         if ranks is None:
             _torchmetrics.sync_as_usual(metric, dist_sync_fn, process_group)
             return
 
-        everyones = [pickle.loads(pickles[rank]) for rank in ranks if pickles[rank] is not None]
+        everyones = [pickle.loads(pickles[rank]) for rank in ranks if pickles[rank]]
         # A rank without updates would drag a mean toward its initial value, and may have other shapes.
         states = [state for is_updated, state in everyones if is_updated] or [state for _, state in everyones]
         if _torchmetrics.has_users_sync(metric):
@@ -158,7 +158,7 @@ class Metrics:
     def _stand_in(self, team: Team, answers: Answers[bool]) -> None:
         batch_only, sync = answers.first, self._syncs.get(str(answers.detail))
         if batch_only or sync is None:
-            team.exchange(_BATCH_STATE if batch_only else _STATE)
+            gather_bytes(team, _BATCH_STATE if batch_only else _STATE, b"")
             return
         _torchmetrics.forget_result(sync.metric)
         with assigned(sync, "announced", True):

@@ -18,11 +18,11 @@ from torch.utils.data import DistributedSampler, IterableDataset
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.comm.objects import dumps
+from lightning_ddpx.comm.objects import dumps, gather_bytes
 from lightning_ddpx.data.samplers import ShardSampler
 from lightning_ddpx.trainer.private.loaders import predict_loaders, seen_indices
 
-_GATHER: Call[tuple[list[bytes], list]] = Call("gathering predictions", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_GATHER: Call[int] = Call("gathering predictions", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 def predict_in_order(trainer: Trainer, model: LightningModule | None = None, *args: Any, **kwargs: Any) -> Any:
@@ -61,7 +61,8 @@ class _Collector(Callback):
         loaders = predict_loaders(trainer)
         mine = self._batches, [_batch_indices(loader) for loader in loaders]
         found: dict[int, list[tuple]] = defaultdict(list)
-        for rank, (batches, indices) in find_team().exchange(_GATHER, mine).facts.items():
+        for rank, theirs in gather_bytes(find_team(), _GATHER, pickle.dumps(mine)).items():
+            batches, indices = pickle.loads(theirs)
             for loader, index, outputs in map(pickle.loads, batches):
                 keys = None if indices[loader] is None else indices[loader][index]
                 found[loader].append((index, rank, outputs, keys))

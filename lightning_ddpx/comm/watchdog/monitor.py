@@ -38,10 +38,11 @@ GRACE_SECONDS = 8.0  # what a busy rank gets to notice a fault, or to finish its
 CLOSING_SECONDS = 3 * POLL_SECONDS  # how long rank 0 keeps the store, for the others to stop reading it
 
 STORE_IS_GONE = "rank 0, or the launcher that holds the job's store, has exited or was killed."
+# Of the ranks in a long wait, only one asks the others what they are doing.
+_ASKER, _TORCH_ASKER = "asker", "asker in a call of torch"
 
 
 class _Notice(enum.Enum):
-    ROLL_CALL = enum.auto()
     FAULT = enum.auto()
     CLOSING = enum.auto()
 
@@ -62,7 +63,7 @@ class Monitor:
         # The current wait in a call of torch.distributed: its number, and when it began.
         self._torch_wait = (0, 0.0)
         self._aborter = Aborter(team, self._roll_call)
-        self._board = Board(store, team.rank, team.size, self._answer, self._tick)
+        self._board = Board(store, team.rank, team.size, self._hear, self._status, self._tick)
 
     def check(self) -> None:
         if self._faults and self._fault is not None:
@@ -77,13 +78,13 @@ class Monitor:
         self.check()
         check_world(self._team)
 
-        if seconds >= self._team.timeout:
+        if self._is_its_turn(seconds - self._team.timeout):
             self._fail_in_stall(f"the timeout of {self._team.timeout:g} s has passed.", seconds)
-        if min(seconds, self._seconds_since_sigterm()) > GRACE_SECONDS:
+        if self._is_its_turn(min(seconds, self._seconds_since_sigterm()) - GRACE_SECONDS):
             self._fail_in_stall("SIGTERM was received.", seconds)
         if seconds >= REPORT_SECONDS and not self._is_reported:
             self._is_reported = True
-            self._report(self._team.control.call, seconds)
+            self._report(_ASKER, self._team.control.call, seconds)
         elif seconds >= self._next_check:
             self._check_deadlock()
             # Ever more rarely, so that a long healthy wait of many ranks does not load the store.
@@ -165,48 +166,57 @@ class Monitor:
         return 0.0 if run is None or run.terminated_at is None else time.monotonic() - run.terminated_at
 
     def _roll_call(self, skip: Iterable[int] = (), seconds: float = ANSWER_SECONDS) -> dict[int, Status]:
-        return self._board.post((_Notice.ROLL_CALL, None), seconds, frozenset(skip))
+        return self._board.post(None, seconds, frozenset(skip))
+
+    def _is_its_turn(self, overdue_seconds: float) -> bool:
+        """To end a stall. The others give the asker the time to do it."""
+        if overdue_seconds < 0:
+            return False
+        return overdue_seconds > 2 * ANSWER_SECONDS or self._board.claim(_ASKER, ANSWER_SECONDS)
 
     def _fail_in_stall(self, reason: str, seconds: float) -> NoReturn:
         stall = describe_stall(self._rank, self._team.control.call, seconds, self._size, self._roll_call())
         self.fail(f"{reason} {stall}")
 
-    def _report(self, call: str, seconds: float) -> None:
-        answers = self._roll_call()
-        if any(rank < self._rank and status.is_waiting for rank, status in answers.items()):
-            return  # one report is enough
-        stall = describe_stall(self._rank, call, seconds, self._size, answers)
+    def _report(self, role: str, call: str, seconds: float) -> None:
+        if not self._board.claim(role, ANSWER_SECONDS):
+            return
+        stall = describe_stall(self._rank, call, seconds, self._size, self._roll_call())
         log.warning(f"{stall}\nThe job goes on, and ends if this wait reaches the timeout of {self._team.timeout:g} s.")
 
     def _check_deadlock(self) -> None:
-        """A rank that is seen twice in a call which needs this one is stuck there."""
-        answers = self._roll_call()
+        """A rank that is seen twice in a call which needs a waiting one is stuck there."""
         before, self._suspect = self._suspect, None
-        if (lone := find_lone_call(self._rank, answers)) is None:
+        if not self._board.claim(_ASKER, ANSWER_SECONDS):
             return
-        rank, call = lone
-        self._suspect = rank, answers[rank].progress
+        answers = self._roll_call()
+        if (lone := find_lone_call(answers)) is None:
+            return
+        rank, call, waiting = lone
+        self._suspect = lone, answers[rank].progress, answers[waiting].progress
         if self._suspect == before:
             self.fail(
-                f"rank {rank} has entered {call}, but rank {self._rank} has not. "
+                f"rank {rank} has entered {call}, but rank {waiting} has not. "
                 f"Python stack of rank {rank}:\n{answers[rank].stack}"
             )
 
     # These run in the board's thread.
 
-    def _answer(self, notice: tuple[_Notice, Any]) -> Status | None:
+    def _hear(self, notice: tuple[_Notice, Any]) -> None:
         kind, content = notice
         if kind is _Notice.FAULT:
             self._note(*content)
-        elif kind is _Notice.CLOSING and self._rank != 0:
+        elif self._rank != 0:
             self._board.disconnect()
-        elif kind is _Notice.ROLL_CALL:
-            frames, progress, launched = working_frames(), self._team.progress(), self._aborter.launched
-            stack = format_stacks(frames, limit=20)
-            return Status(progress, self._is_waiting(), self.is_retired, torch_collective(frames), stack, launched)
-        return None
+
+    def _status(self) -> Status:
+        frames, progress, launched = working_frames(), self._team.progress(), self._aborter.launched
+        stack = format_stacks(frames, limit=20)
+        return Status(progress, self._is_waiting(), self.is_retired, torch_collective(frames), stack, launched)
 
     def _tick(self) -> None:
+        if not self._is_waiting():
+            self._board.resign(_ASKER)
         run = self._team.run
         if self.is_retired or run is None or self._team.world is not self._team:
             return
@@ -242,9 +252,10 @@ class Monitor:
         watched_number, start = self._torch_wait
         if call is None or number != watched_number:
             self._torch_wait = number, time.monotonic()
+            self._board.resign(_TORCH_ASKER)
         elif (seconds := time.monotonic() - start) >= REPORT_SECONDS:
             self._torch_wait = number, float("inf")  # it is reported once
-            self._board.in_background(lambda: self._report(call, seconds))
+            self._board.in_background(lambda: self._report(_TORCH_ASKER, call, seconds))
 
 
 def check_world(team: "Team") -> None:
