@@ -288,10 +288,10 @@ def _check_routines(messages: list[Message]) -> None:
     taken = {rank: message.taken for rank, message in enumerate(messages) if not message.is_idle}
     if difference := first_difference(taken):
         raise RankError(
-            f"Before {messages[difference.rank].name}, rank {difference.first_rank} and rank {difference.rank} ran "
-            f"different synchronised batch norm layers, or the backward of different calls of them, of a gather or of "
-            f"a loss. Of the usual calls, they made {difference.first[0]} and {difference.other[0]}. Every rank must "
-            "run the same layers, and backpropagate through the same collectives."
+            f"Before {messages[difference.rank].name}, rank {difference.first_rank} and rank {difference.rank} did not "
+            f"run the same synchronised batch norm layers, broadcasts of buffers, and backwards of collectives. Of the "
+            f"usual calls, they made {difference.first[0]} and {difference.other[0]}. Every rank must run the same "
+            "layers in the same mode, and backpropagate through the same collectives."
         )
 
 
