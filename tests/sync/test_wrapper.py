@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.utils.checkpoint import checkpoint
 
 from lightning_ddpx import DistributedDataParallel, GradientSynchronizer, GradSyncStrategy
 from lightning_ddpx.sync.wrapper import replica_of
@@ -303,3 +304,26 @@ def test_without_a_process_group_both_change_nothing():
 def test_bad_options_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         DistributedDataParallel(network(), **options)
+
+
+class Reused(nn.Linear):
+    """Its one gradient arrives in two passes, so the only bucket has left before the second part."""
+
+    def forward(self, x):
+        for _ in range(2):
+            x = checkpoint(super().forward, x.requires_grad_(), use_reentrant=True).sin()
+        return x.sum()
+
+
+def sync_reused():
+    torch.manual_seed(0)
+    with wrapped(model := Reused(4, 4, bias=False), backend="gloo") as wrapper:
+        wrapper(randn(4, seed=rank())).backward()
+    return gradients(model)
+
+
+def test_a_gradient_that_grows_after_the_last_bucket_has_left_is_not_lost(ranks):
+    torch.manual_seed(0)
+    model = Reused(4, 4, bias=False)
+    (sum(model(randn(4, seed=number)) for number in range(2)) / 2).backward()
+    assert_same(ranks(2).run(sync_reused), [gradients(model)] * 2)
