@@ -3,6 +3,7 @@
 import time
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from hypothesis import given
@@ -15,13 +16,14 @@ from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import connect
 from lightning_ddpx.comm.transports import links
 from lightning_ddpx.comm.watchdog import board, monitor
+from lightning_ddpx.contrastive import pairs
+from lightning_ddpx.run import logs
 from tests.oracles import assert_same, randn
 from tests.ranks import Ranks, rank
 from tests.trainer.jobs import Regression, in_batches, train_alone, trainer
 
 WAIT = Call("a test's long wait", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
-MANY, ROWS = 32, 32 * 2 * 5 + 37
-DATA = randn(ROWS + 1, 4, seed=3)
+DATA = randn(400, 4, seed=3)
 
 
 @given(st.integers(1, 1100))
@@ -47,27 +49,34 @@ class Pairs(Regression):
         self.log("mean", rows.double().mean(), sync_dist=True, on_step=False, on_epoch=True)
         self.log("most", rows.double().max(), sync_dist=True, on_step=False, on_epoch=True, reduce_fx="max")
         loss = self.loss_of(rows)
-        return None if index == 3 and rank() == 30 else loss
+        return None if index == 3 and rank() == 3 else loss
 
     def predict_step(self, rows, index):
         return self.body(DATA[rows])
 
 
-def fit_and_predict():
-    model, loader = Pairs(), torch.utils.data.DataLoader(range(ROWS), batch_size=2)
+def fit_and_predict(rows, few):
+    """Up to `few` ranks count as few."""
+    model, loader = Pairs(), torch.utils.data.DataLoader(range(rows), batch_size=2)
     runner = trainer({"backend": "gloo", "timeout": 120}, max_epochs=1)
-    runner.fit(model, loader)
-    logged = {name: value.item() for name, value in runner.callback_metrics.items()}
-    return model.state_dict(), logged, predict_in_order(runner, model, loader)
+    with (
+        mock.patch.object(links, "DIRECT_RANKS", few),
+        mock.patch.object(logs, "INLINE_RANKS", few),
+        mock.patch.object(pairs, "_GATHERING_RANKS", few),
+    ):
+        runner.fit(model, loader)
+        logged = {name: value.item() for name, value in runner.callback_metrics.items()}
+        return model.state_dict(), logged, predict_in_order(runner, model, loader)
 
 
-def test_32_ranks_train_log_and_predict_as_one_process(float64):
-    model = Pairs(seed=0)
-    weights = train_alone(model, in_batches(range(ROWS), 2 * MANY), lambda _, __, step: model.loss_of(step[0]), 1)
-    want = weights, {"mean": (ROWS - 1) / 2, "most": ROWS - 1.0}, model.body(DATA[:ROWS]).detach()
-    many = Ranks(MANY)
+@pytest.mark.parametrize(("size", "few"), [(5, 2), pytest.param(32, links.DIRECT_RANKS, marks=pytest.mark.full)])
+def test_many_ranks_train_log_and_predict_as_one_process(float64, size, few):
+    model, rows = Pairs(seed=0), 11 * size + 2  # the last step is uneven
+    weights = train_alone(model, in_batches(range(rows), 2 * size), lambda _, __, step: model.loss_of(step[0]), 1)
+    want = weights, {"mean": (rows - 1) / 2, "most": rows - 1.0}, model.body(DATA[:rows]).detach()
+    many = Ranks(size)  # of their own, since they must connect afresh
     try:
-        assert_same(many.run(fit_and_predict), [want] * MANY)
+        assert_same(many.run(fit_and_predict, rows, few), [want] * size)
     finally:
         many.stop()
 

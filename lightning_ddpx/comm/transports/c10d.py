@@ -49,11 +49,12 @@ class _TorchTransport(abc.ABC):
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         result = rows.new_empty((sum(counts), *rows.shape[1:]))
-        sizes = [count * bytes_in_row(rows) for count in counts]
         mine = as_bytes(rows)
-        if min(sizes) == max(sizes):
+        if min(counts) == max(counts):
             self._all_gather(as_bytes(result), mine)
             return result
+        row_bytes = bytes_in_row(rows)
+        sizes = [count * row_bytes for count in counts]
         # Padded, since neither backend has an all-gather for uneven shares that takes a single pass.
         padded = mine.new_empty(self.size, max(sizes))
         self._all_gather(padded.view(-1), torch.cat([mine, mine.new_zeros(max(sizes) - len(mine))]))
@@ -109,8 +110,7 @@ class _TorchTransport(abc.ABC):
         self._group = None
 
     def _all_gather(self, whole: Tensor, mine: Tensor) -> None:
-        parts = list(whole.view(self.size, len(mine)))
-        wait = self._wait_for(self._group.allgather([parts], [mine], self._options(AllgatherOptions)))
+        wait = self._wait_for(getattr(self._group, ALL_GATHER_FLAT)(whole, mine, self._options(AllgatherOptions)))
         wait()
 
     def _start_exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Wait:
@@ -154,9 +154,9 @@ class NcclTransport(_TorchTransport):
     def _all_gather(self, whole: Tensor, mine: Tensor) -> None:
         """The form that takes a list gathers into a buffer of its own, and copies each part out."""
         if self._has_flat_forms:
-            getattr(self._group, ALL_GATHER_FLAT)(whole, mine, AllgatherOptions()).wait()
-        else:
             super()._all_gather(whole, mine)
+        else:
+            self._group.allgather([list(whole.view(self.size, len(mine)))], [mine], AllgatherOptions()).wait()
 
     def _start_mean(self, tensor: Tensor) -> Wait:
         return self._start_all_reduce(tensor, dist.ReduceOp.AVG)
