@@ -4,7 +4,7 @@ import abc
 import ctypes
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -25,6 +25,7 @@ from lightning_ddpx.comm.transports.base import (
     as_real,
     bytes_in_row,
     combine_into,
+    from_bytes,
     has_cores_for,
     wait_for_each,
 )
@@ -54,11 +55,12 @@ class _TorchTransport(abc.ABC):
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         result = rows.new_empty((sum(counts), *rows.shape[1:]))
-        sizes = [count * bytes_in_row(rows) for count in counts]
         mine = as_bytes(rows)
-        if min(sizes) == max(sizes):
+        if min(counts) == max(counts):
             self._all_gather(as_bytes(result), mine)
             return result
+        row_bytes = bytes_in_row(rows)
+        sizes = [count * row_bytes for count in counts]
         # Padded, since neither backend has an all-gather for uneven shares that takes a single pass.
         padded = mine.new_empty(self.size, max(sizes))
         self._all_gather(padded.view(-1), torch.cat([mine, mine.new_zeros(max(sizes) - len(mine))]))
@@ -127,8 +129,7 @@ class _TorchTransport(abc.ABC):
         self._group = None
 
     def _all_gather(self, whole: Tensor, mine: Tensor) -> None:
-        parts = list(whole.view(self.size, len(mine)))
-        wait = self._wait_for(self._group.allgather([parts], [mine], self._options(AllgatherOptions)))
+        wait = self._wait_for(getattr(self._group, ALL_GATHER_FLAT)(whole, mine, self._options(AllgatherOptions)))
         wait()
 
     def _start_exchange(self, inbox: Tensor, outbox: Tensor, received: list[int], sent: list[int]) -> Wait:
@@ -192,9 +193,9 @@ class NcclTransport(_TorchTransport):
     def _all_gather(self, whole: Tensor, mine: Tensor) -> None:
         """The form that takes a list gathers into a buffer of its own, and copies each part out."""
         if self._has_flat_forms:
-            getattr(self._group, ALL_GATHER_FLAT)(whole, mine, AllgatherOptions()).wait()
-        else:
             super()._all_gather(whole, mine)
+        else:
+            self._group.allgather([list(whole.view(self.size, len(mine)))], [mine], AllgatherOptions()).wait()
 
     def start_mean(self, tensor: Tensor) -> Wait:
         return self._start_all_reduce(tensor, dist.ReduceOp.AVG)
@@ -224,6 +225,29 @@ class GlooTransport(_TorchTransport):
     def send_buckets_over(self, lane: "GlooTransport") -> None:
         """On a group of their own, buckets need not keep one order with the other collectives."""
         self._bucket_lane = lane
+
+    def start_sharing(
+        self, data: bytes, sizes: Sequence[int] = (), then: Callable[[bytes], None] | None = None
+    ) -> Callable[[], bytes]:
+        """All ranks' bytes, joined. As an all-to-all, which takes one hop where gloo's all-gather goes round a ring.
+
+        Args:
+            sizes: Of each rank's, if they differ.
+            then: Gets the result as soon as it is there, in a thread of gloo's. It has run when the wait returns.
+        """
+        outbox = from_bytes(data * self.size)
+        inbox = outbox.new_zeros(sum(sizes) if sizes else len(outbox))  # `then` also runs after a failure
+        sent = [len(data)] * len(sizes)
+        work = self._group.alltoall_base(inbox, outbox, list(sizes), sent, self._options(dist.AllToAllOptions))
+        if then is not None:
+            work.get_future().add_done_callback(lambda _: then(inbox.numpy().tobytes()))
+        wait = self._wait_for(work)
+
+        def receive() -> bytes:
+            wait()
+            return inbox.numpy().tobytes()
+
+        return receive
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         row_bytes = bytes_in_row(rows)
