@@ -4,9 +4,12 @@ import pytest
 import torch
 
 from tests.comm.test_owners import assert_owners_have_the_means
+from tests.gpu.devices import host_waits
 from tests.oracles import assert_same
 from tests.trainer import test_weights_in_flight as in_flight
+from tests.trainer.jobs import override
 from tests.trainer.test_sharded_step import SHARDED, Text, fit
+from tests.trainer.test_strategy import loader
 
 
 def fit_on_gpu(size, make):
@@ -24,6 +27,20 @@ def test_code_finds_the_weights_of_one_process(gpus, float64, size, make):
 
 def test_forward_waits_only_for_the_weights_that_it_has_come_to(gpus):
     in_flight.assert_each_layer_waits_for_its_own(gpus(2).run(in_flight.count_during_forward, "cuda"))
+
+
+def count_host_waits(hook):
+    override(model := in_flight.Layers(), **{hook: lambda *_: None})
+    with in_flight.slow_weights(), host_waits() as places:
+        in_flight.job_on(2, "cuda").fit(model, loader(2))
+    return len(places)
+
+
+def test_the_host_waits_for_weights_that_were_left_in_flight(simulated_gpus):
+    """The simulator has no streams on which to show the race that this prevents."""
+    hooks = "on_train_batch_start", "on_train_batch_end"
+    (in_forward, _), (in_the_step, _) = (simulated_gpus(2).run(count_host_waits, hook) for hook in hooks)
+    assert in_forward > in_the_step
 
 
 def test_a_sharded_step_sends_no_more_and_takes_no_more_rounds(gpus, float64):
