@@ -46,6 +46,7 @@ class Arrivals:
         self._hook_owners: Sequence[object] | None = None
         self._ahead: deque[Delivery] = deque()
         self._pending: dict[int, Tensor] = {}  # by id: those whose wire has not tripped
+        self._writes: dict[int, int] = {}  # to each, as torch had counted them when it was sent
         self._wires: Tripwires | None = None
         self._rehearsed: set[int] = set()
         self._in_rehearsal: dict[int, Tensor] = {}
@@ -64,6 +65,7 @@ class Arrivals:
     def expect(self, delivery: Delivery) -> None:
         self._ahead.append(delivery)
         self._pending.update((id(one), one) for one in delivery.parameters)
+        self._writes.update((id(one), _torch.count_writes(one)) for one in delivery.parameters)
 
     def watch(self) -> None:
         """After a step's deliveries have all been started."""
@@ -97,6 +99,7 @@ class Arrivals:
     def close(self) -> None:
         """After a fault too, when the weights may never come."""
         _DELAYING.discard(self)
+        self._writes.clear()  # an error would cut the run's end short
         try:
             self.settle()
         except RankError:
@@ -148,6 +151,17 @@ class Arrivals:
         Tripwires.cut(delivery.parameters)
         for parameter in delivery.parameters:
             self._pending.pop(id(parameter), None)
+        self._check_unwritten(delivery.parameters)
+
+    def _check_unwritten(self, parameters: list[Tensor]) -> None:
+        known = [one for one in parameters if id(one) in self._writes]
+        if written := [one for one in known if _torch.count_writes(one) != self._writes[id(one)]]:
+            self._writes.clear()  # one error is enough
+            raise RuntimeError(
+                f"On rank {self._team.rank}, an extension or a scripted function has changed a weight of shape "
+                f"{tuple(written[0].shape)} before its new value had arrived. With shard_optimizer=True, take the "
+                "weight from its module each time, or pass weight.detach()."
+            )
 
     def _wait_for_gpu(self, device: torch.device) -> None:
         """Once a wire is cut, code on any stream may read the weight, so it is not enough to order this one."""

@@ -301,6 +301,31 @@ def fit_in_epochs(size, hook):
     return [value for value, _ in results], sum(count for _, count in results)
 
 
+def scale_blindly(model, prepare):
+    held = list(model.parameters())
+    return torch.no_grad()(lambda: blindly(torch._foreach_mul_, list(map(prepare, held)), 0.9) and 0)
+
+
+def write_blindly(size, prepare):
+    try:
+        return fit_and_reach(size, partial(scale_blindly, prepare=prepare))[0][1]
+    except RuntimeError as error:
+        return str(error)
+
+
+def test_a_write_that_trips_no_wire_raises_and_its_advice_works(ranks):
+    assert all("pass weight.detach()" in message for message in ranks(2).run(write_blindly, 2, as_it_is))
+    assert_same(ranks(2).run(write_blindly, 2, detached), [write_blindly(1, detached)] * 2)
+
+
+def as_it_is(weight):
+    return weight
+
+
+def detached(weight):
+    return weight.detach()
+
+
 def fit_blind_forward(size):
     model = Layers()
     weight, bias = model.body[2].parameters()
