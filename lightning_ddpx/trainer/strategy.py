@@ -235,7 +235,6 @@ class DDPXStrategy(StrategyBase):
         self._scope.shards.check_replicas()
 
     def on_validation_start(self) -> None:
-        self._scope.shards.settle()
         self._scope.metrics.take_over_syncs()
         self._scope.replica.share_buffers()
 
