@@ -1,7 +1,8 @@
 """A rank's own work for the control of one step, among many ranks: python benchmarks/control.py
 
 One process plays rank 0, and the network is a stub that answers at once as if every other rank had sent the same. So
-this measures what Python does, and not how long messages travel.
+this measures what Python does, and not how long messages travel. The same step in a process that works alone is
+subtracted.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from harness import describe_machine, print_header, print_row
 from torch import Tensor, nn
 
 from lightning_ddpx.comm.groups import default_team
-from lightning_ddpx.comm.team import Team
+from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.comm.transports import links
 from lightning_ddpx.comm.transports.c10d import GlooTransport
 from lightning_ddpx.data.shares import Shares
@@ -85,7 +86,7 @@ def stubbed_team(size: int) -> Team:
 
 def stepper(size: int, logs: int) -> Callable[[], None]:
     """A step of a model of one number, without Lightning. The logs are merged, and then written nowhere."""
-    team, model = stubbed_team(size), nn.Linear(1, 1, bias=False)
+    team, model = stubbed_team(size) if size > 1 else Solo(), nn.Linear(1, 1, bias=False)
     scope = Scope(team)
     for context in (default_team(team), team.running(scope), scope.lockstep.leading()):
         scope.enter_context(context)
@@ -102,7 +103,8 @@ def stepper(size: int, logs: int) -> Callable[[], None]:
 
     def step() -> None:
         with scope.lockstep.training_step():
-            scope.lockstep.vote_on_training_batch(feed, may_defer=True)
+            if size > 1:
+                scope.lockstep.vote_on_training_batch(feed, may_defer=True)
             with scope.lockstep.optimization():
                 loss: Any = scope.lockstep.automatic_step(training_step, [], is_first=True)
                 model.zero_grad()
@@ -125,10 +127,11 @@ def median_ms(step: Callable[[], None], repeats: int) -> float:
 def main(sizes: Sequence[int], repeats: int) -> None:
     torch.set_num_threads(1)
     print(describe_machine())
-    print_header("ranks", "a regular step", "ten synced logs add")
+    print_header("ranks", "a regular step's control", "ten synced logs add")
+    alone = median_ms(stepper(1, 0), repeats)
     for size in sizes:
         plain, logged = (median_ms(stepper(size, logs), repeats) for logs in (0, 10))
-        print_row(f"{size:,}", f"{plain:.2f} ms", f"{logged - plain:.2f} ms")
+        print_row(f"{size:,}", f"{plain - alone:.2f} ms", f"{logged - plain:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -282,7 +282,9 @@ class Lockstep:
             # Gradients that earlier batches have left must still be averaged.
             return self._zero() if self._has_gradients and self.replica.is_syncing else None
         self._has_gradients = True
-        counts = {rank: outcomes.facts[rank].averaged_over for rank in contributors}
+        counts: dict[int, Told] = {contributors[0]: None}
+        if any(outcome.averaged_over is not None for outcome in outcomes.distinct.values()):
+            counts = {rank: outcomes.facts[rank].averaged_over for rank in contributors}
         loss = self._weighed(loss, count, counts, parameters)
         if not idle:
             return loss

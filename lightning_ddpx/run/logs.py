@@ -179,7 +179,9 @@ class SyncedLog:
     def _read(self, answers: Answers[Any]) -> Iterator[tuple[list[int], list, Tensor]]:
         """Each run of ranks with one message, its entries, and their values as [ranks, entries]."""
         facts = answers.with_fillers
-        runs = [list(ranks) for _, ranks in groupby(facts, key=lambda rank: id(facts[rank]))]
+        runs = [list(facts)]
+        if len(answers.distinct) > 1:
+            runs = [list(ranks) for _, ranks in groupby(facts, key=lambda rank: id(facts[rank]))]
         messages: list[tuple[list[int], Message]] = [(run, logs) for run in runs if (logs := facts[run[0]].logs)]
         inline = [values * len(ranks) for ranks, (_, values) in messages if values is not None]
         if inline:
@@ -191,10 +193,10 @@ class SyncedLog:
             yield ranks, entries, block.view(len(ranks), len(entries))
 
     def _gather_values(self, messages: list[tuple[list[int], Message]]) -> Tensor:
-        counts = [0] * self._team.size
+        by_rank = dict.fromkeys(range(self._team.size), 0)
         for ranks, (entries, _) in messages:
-            for rank in ranks:
-                counts[rank] = len(entries)
+            by_rank.update(dict.fromkeys(ranks, len(entries)))
+        counts = list(by_rank.values())
         mine = self._announced_values
         if not counts[self._team.rank]:
             mine = torch.empty(0, dtype=torch.float64, device=self._device)

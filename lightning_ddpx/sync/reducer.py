@@ -240,7 +240,7 @@ class Reducer:
         if self._vote is not None:
             self._vote.end_backward(self.buckets_sent)
         report = self._report()
-        verdict = Verdict.of(self.team.exchange(_SYNC, report, self._name).values())
+        verdict = Verdict.of(self.team.exchange(_SYNC, report, self._name))
         leftovers = {index: self.parameters[index].grad for index in report.leftovers}  # before buckets replace them
         if self._must_fit_first() and not self.buckets_sent:
             self.layout.refit(replace(verdict, leftovers={}))

@@ -1,9 +1,10 @@
 """What the ranks tell each other at the end of a backward, and what follows from it. No communication happens here."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
+
+from lightning_ddpx.comm.calls import Answers
 
 
 class Report(NamedTuple):
@@ -25,7 +26,8 @@ class Verdict:
     rows: dict[int, list[int]]  # of the leftovers that travel by rows: how many from each rank
 
     @classmethod
-    def of(cls, reports: Sequence[Report]) -> "Verdict":
+    def of(cls, answers: Answers[Report]) -> "Verdict":
+        reports = answers.distinct.values()
         if not any(map(any, reports)):
             return cls(set(), set(), {}, [], {})
         new = {index for report in reports for index, (_, is_new) in report.leftovers.items() if is_new}
@@ -34,7 +36,7 @@ class Verdict:
             dims = {report.leftovers[index][0] for report in reports if index in report.leftovers}
             leftovers[index] = dims.pop() if len(dims) == 1 else 0
             if all(index in report.rows for report in reports if index in report.leftovers):
-                rows[index] = [report.rows.get(index, 0) for report in reports]
+                rows[index] = [report.rows.get(index, 0) for report in answers.values()]
         return cls(
             absent=set.intersection(*(report.absent for report in reports)),
             stale=set.intersection(*(report.stale for report in reports)),
