@@ -121,6 +121,7 @@ class Message(NamedTuple):
     taken: tuple[int, int] = (0, 0)  # the calls that the rank has made without a round, as `Routine` counts them
     keeps_routine: bool = True  # whether it will make the calls that follow as the others do
     rider: Any = None  # the facts of another call, which has no round of its own
+    has_sigterm: bool = False  # told at once, so that no rank goes on into another step
 
     def is_same_call(self, other: "Message") -> bool:
         return self.name == other.name and self.detail == other.detail

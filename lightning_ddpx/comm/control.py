@@ -230,6 +230,7 @@ class Control:
             self._routine.taken,
             keeps_routine,
             started.rider,
+            team.run is not None and team.run.terminated_at is not None,
         )
 
         sent = pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)
@@ -253,6 +254,8 @@ class Control:
             self._routine.follow(mine, [mine], started.call.repeats)
             return Answers.same_for_all(team.size, started.facts, started.detail, started.rider)
         distinct = {data: Message(*pickle.loads(data)) for data in set(received)}
+        if team.run is not None and any(message.has_sigterm for message in distinct.values()):
+            team.run.hear_of_sigterm()
         return self._decide(mine, [distinct[data] for data in received])
 
     def _decide(self, mine: Message, messages: list[Message]) -> Answers[Any] | None:

@@ -39,6 +39,8 @@ class Run(Protocol):
     @property
     def terminated_at(self) -> float | None: ...
 
+    def hear_of_sigterm(self) -> None: ...
+
     def tell_news(self) -> None:
         """Send what the other ranks must have heard before the next call."""
 

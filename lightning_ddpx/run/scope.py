@@ -59,6 +59,9 @@ class Scope(contextlib.ExitStack):
     def terminated_at(self) -> float | None:
         return self.sigterm.received_at
 
+    def hear_of_sigterm(self) -> None:
+        self.sigterm.hear()
+
     def tell_news(self) -> None:
         self.log.flush_if_late()
 

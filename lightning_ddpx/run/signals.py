@@ -10,16 +10,21 @@ class Terminated(Exception):
 class Sigterm:
     def __init__(self) -> None:
         self.received_at: float | None = None
+        self._is_heard_of = False
 
     @property
     def is_pending(self) -> bool:
-        return self.received_at is not None
+        return self.received_at is not None or self._is_heard_of
 
     def note(self) -> None:
         if self.received_at is None:
             self.received_at = time.monotonic()
 
+    def hear(self) -> None:
+        """Another rank has received it, so this one must wait for the next vote."""
+        self._is_heard_of = True
+
     def stop(self) -> Terminated:
         """All ranks have heard of it. They may now take their time over a last checkpoint."""
-        self.received_at = None
+        self.received_at, self._is_heard_of = None, False
         return Terminated()

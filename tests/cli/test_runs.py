@@ -9,7 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy, normalize
 
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, PooledEncoder, warmup_cosine
-from tests.cli.conftest import Run, command
+from tests.cli.conftest import OWN_CONFIGS, Run, command
 from tests.meds.folders import real_folder
 
 
@@ -123,3 +123,9 @@ def test_the_mimic_demo_trains_alike_on_one_two_and_three_ranks(run):
     one, *others = (run(*overrides, f"trainer.devices={n}") for n in (1, 2, 3))
     for other in others:
         assert_same_result(other, one, tolerance=1e-6)
+
+
+def test_a_step_of_the_default_job_has_the_rounds_of_a_contrastive_step(run, small_cohort):
+    count = "trainer.callbacks={_target_:own_parts.CountRounds}"
+    done = run(*OWN_CONFIGS, f"data.root={small_cohort}", "data.batch_size=6", "trainer.max_steps=6", count)
+    assert sorted(path.name for path in done.folder.parent.glob("rank *")) == ["rank 0, 4 rounds", "rank 1, 4 rounds"]

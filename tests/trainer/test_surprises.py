@@ -127,19 +127,20 @@ def test_a_call_of_torch_still_finds_out_that_the_step_is_uneven(ranks):
         assert "has shape (2,) on rank 0 but (1,) on rank 1" in message
 
 
-def terminate_one_rank():
-    def send_signal(_, __, index):
-        if index == 2 and rank() == 1:
+def terminate_one_rank(hook):
+    def send_signal(*_):
+        if model.trainer.fit_loop.batch_idx == 2 and rank() == 1:
             os.kill(os.getpid(), signal.SIGTERM)
 
-    override(model := Regression(), on_train_batch_end=send_signal)
+    override(model := Regression(), **{hook: send_signal})
     with pytest.raises(SIGTERMException):
         trainer().fit(model, own(deal((8, 8))))
     return model.global_step
 
 
-def test_a_signal_to_one_rank_stops_all_after_the_step_that_the_others_have_begun(ranks):
-    assert ranks(2).run(terminate_one_rank) == [4, 4]
+@pytest.mark.parametrize(("hook", "steps"), [("on_before_backward", 3), ("on_train_batch_end", 4)])
+def test_a_signal_to_one_rank_stops_all_before_the_first_step_that_none_has_begun(ranks, hook, steps):
+    assert ranks(2).run(terminate_one_rank, hook) == [steps] * 2
     ranks(2).stop()
 
 

@@ -136,10 +136,10 @@ class TrainingFeed:
         return self._expects_batches and is_even and mine.rows is not None and not (mine.is_last or mine.has_sigterm)
 
     def _heard(self, votes: Answers[_TrainingVote]) -> Answers[_TrainingVote]:
-        if any(vote.has_sigterm for vote in votes.distinct.values()):
-            if not any(vote.goes_on for vote in votes.distinct.values()):
-                raise self._sigterm.stop()
-            self._sigterm.note()  # some have begun this step, so all stop before the next
+        distinct = votes.distinct.values()
+        # If some have begun this step, all stop before the next.
+        if any(vote.has_sigterm for vote in distinct) and not any(vote.goes_on for vote in distinct):
+            raise self._sigterm.stop()
         check_orders(votes.distinct)
         return votes
 

@@ -8,6 +8,7 @@ from lightning.pytorch import Callback
 from torch import nn
 
 from lightning_ddpx import ContrastiveModule
+from lightning_ddpx.comm.groups import find_team
 
 
 class CodeBag(nn.Module):
@@ -59,6 +60,16 @@ class Spoil(Callback):
     def on_train_batch_end(self, trainer, module, *_):
         if trainer.global_step == 6 and trainer.global_rank == trainer.world_size - 1:
             module.head[1].bias.data.fill_(float("inf"))
+
+
+class CountRounds(Callback):
+    """Each rank leaves a file whose name says how many rounds its fourth step had."""
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        if index == 3:
+            self.before = find_team().control.rounds
+        elif index == 4:
+            Path(f"rank {trainer.global_rank}, {find_team().control.rounds - self.before} rounds").touch()
 
 
 class Buggy(nn.Module):
