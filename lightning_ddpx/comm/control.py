@@ -58,6 +58,7 @@ class _Started(Generic[Facts]):
     detail: Hashable
     members: tuple[int, ...] = ()
     rider: Any = None
+    is_lazy: bool = False
     answers: Answers[Facts] | None = None
     listeners: list[Callable[[Answers[Facts]], None]] = field(default_factory=list)  # of a deferred call
 
@@ -91,17 +92,17 @@ class Control:
 
     @property
     def has_deferred(self) -> bool:
-        return self._deferred is not None
+        return self._deferred is not None and not self._deferred.is_lazy
 
     def expected_facts(self, call: Call[Facts]) -> Facts | None:
-        self.settle()
+        self.finish_deferred()
         entry = self._routine.next_entry
         return call.unpack(entry.facts) if entry is not None and entry.name == call.name else None
 
     def exchange(
         self, call: Call[Facts], facts: Facts | None, detail: Hashable, members: tuple[int, ...] = ()
     ) -> Answers[Facts]:
-        self._team.settle()
+        self.finish_deferred()
         if call.repeats and self._routine.take(Entry(call.name, call.pack(facts)), detail):
             self.skip_round(call)
             answers = Answers.same_for_all(self._team.size, facts, detail)
@@ -132,13 +133,20 @@ class Control:
 
         A carrier's message is held until `send_held`, so that `ride` can add to it.
         """
-        self._team.settle()
+        self.finish_deferred()
         self._deferred = started = self._enter(call, facts, None)
         started.listeners.append(then)
         if is_carrier:
             self._carrier = started
         else:
             self._begin_round(started)
+
+    def start_alone(self, call: Call[None], rider: Any, then: Callable[[Answers[Any]], None]) -> None:
+        """For a rider that has found no carrier. Other ranks may start it later, so `settle` does not wait for it."""
+        self.finish_deferred()
+        self._deferred = started = self._enter(call, None, None)
+        started.rider, started.is_lazy, started.listeners = rider, True, [then]
+        self._begin_round(started)
 
     def ride(self, rider: Any, then: Callable[[Answers[Any]], None]) -> bool:
         """Send `rider`, which is not None, without a round of its own. False on every rank if none could.
@@ -162,7 +170,12 @@ class Control:
             self._begin_round(self._deferred)
 
     def settle(self) -> None:
-        """Finish the deferred call, if there is one."""
+        if self.has_deferred:
+            self.finish_deferred()
+
+    def finish_deferred(self) -> None:
+        if (world := self._team.world) is not self._team:
+            world.control.settle()
         if (started := self._deferred) is None:
             return
         self.send_held()

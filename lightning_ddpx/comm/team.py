@@ -105,7 +105,6 @@ class Team:
     def settle(self) -> None:
         """Wait for a deferred vote. Until then, `step` may wrongly say that the other ranks are all active."""
         self.world._control.settle()
-        self._control.settle()
 
     def transport(self, device: torch.device, backend: str = "auto") -> Transport:
         """For tensors on `device`. "auto" is the backend in use, and any other must have been prepared."""

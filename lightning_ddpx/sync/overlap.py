@@ -83,22 +83,21 @@ class OverlapVote:
         if self._has_voted:
             return
         control, graph = self._team.control, tuple(self._describe_backward() or ())
-        self._has_voted = control.ride(graph, self._count_votes)
+        self._has_voted = control.ride(graph, self._count_riders)
         step = self._team.step
         if not (self._has_voted or step.fillers or step.idle):
-            control.defer(_VOTE, None, lambda _: None, is_carrier=True)
-            self._has_voted = control.ride(graph, self._count_votes)
+            control.start_alone(_VOTE, graph, self._count_votes)
+            self._has_voted, self._launched_before = True, self._team.progress().torch_calls
 
     def allows_overlap(self) -> bool:
         """In front of the outputs the graph is unknown, and another rank may not even have started its vote."""
         if not (self._has_voted and self._has_reached_outputs):
             return False
-        self._team.settle()
+        self._team.control.finish_deferred()
         return self._are_alike
 
     def end_backward(self, buckets_sent: int) -> None:
         if self._has_voted and not self._has_collectives:
-            self._team.settle()
             self._has_collectives = self._team.progress().torch_calls - self._launched_before > buckets_sent
 
     def share_hidden(self, indices: Iterable[int]) -> list[int]:
@@ -113,6 +112,9 @@ class OverlapVote:
 
     def _count_votes(self, answers: Answers[Any]) -> None:
         self._are_alike = _are_alike(answers.riders)
+
+    def _count_riders(self, answers: Answers[Any]) -> None:
+        self._count_votes(answers)
         self._launched_before = self._team.progress().torch_calls  # any call of backward's has waited for this
 
     def _reach_outputs(self, _: Tensor) -> None:

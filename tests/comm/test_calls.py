@@ -35,6 +35,7 @@ MESSAGES = st.builds(
     buckets_sent=st.sampled_from([None, 0, 0, 2]),
     members=st.just(()),
     facts=st.integers(),
+    rider=st.none(),
 )
 ROUNDS = st.lists(MESSAGES, min_size=1, max_size=5)
 

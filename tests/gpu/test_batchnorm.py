@@ -48,7 +48,7 @@ def test_it_adds_no_round_to_a_regular_step(gpus, twist):
     (_, without, _), _ = gpus(2).run(test_routine.fit_normalized, None, False, "cuda")
     for weights, rounds, _ in gpus(2).run(test_routine.fit_normalized, twist, True, "cuda"):
         assert_same(weights, test_routine.fit_normalized_alone(twist))
-        assert rounds == without == 5  # a plain step's four on NCCL, and one for the buffers
+        assert rounds == without == 3
 
 
 def test_a_gradient_penalty_is_that_of_one_process(gpus):

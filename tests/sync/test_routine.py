@@ -142,7 +142,7 @@ def fit_normalized(twist=None, sync_batchnorm=True, accelerator="cpu", **strateg
     model, rounds = Normalized(twist), []
     note = LambdaCallback(on_train_batch_end=lambda *_: rounds.append(find_team().control.rounds))
     job = trainer(strategy, accelerator=accelerator, sync_batchnorm=sync_batchnorm, callbacks=note, max_epochs=1)
-    job.fit(model, own(deal((6, 6), 3)))
+    job.fit(model, own(deal((7, 7), 3)))
     weights = {name: value for name, value in model.state_dict().items() if "table" not in name}
     return weights, rounds[-1] - rounds[-2], job.callback_metrics.get("lone")
 
@@ -151,7 +151,7 @@ def fit_normalized_alone(twist=None):
     def loss(model, index, batches):
         return model.losses(torch.cat(list(batches.values()))).mean()
 
-    steps = steps_of(deal((6, 6), 3))
+    steps = steps_of(deal((7, 7), 3))
     if twist == "returns None":
         del steps[4][1]
     return train_alone(Normalized(), steps, loss, epochs=1)
@@ -214,7 +214,7 @@ def fit_with_a_table_from_an_earlier_group():
     number = rank()
     dist.destroy_process_group()
     dist.init_process_group("gloo", store=store, rank=number, world_size=2)
-    trainer(sync_batchnorm=True, max_epochs=1).fit(model, own(deal((6, 6), 3)))
+    trainer(sync_batchnorm=True, max_epochs=1).fit(model, own(deal((7, 7), 3)))
     return {name: value for name, value in model.state_dict().items() if "table" not in name}
 
 

@@ -35,10 +35,9 @@ class Job(Regression):
         return self.clip(self.body(X.to(self.device)[rows]), self.body(X.to(self.device)[rows + 1]))
 
     def on_before_batch_transfer(self, batch, _):
-        if batch is not None:
-            rows = batch["rows"].clone()
-            batch["rows"] += 1000
-            return rows, batch["gives_loss"]
+        rows = batch["rows"].clone()
+        batch["rows"] += 1000
+        return rows, batch["gives_loss"]
 
     def training_step(self, batch, index):
         rows, gives_loss = batch
@@ -50,6 +49,7 @@ class Job(Regression):
         if index % 2:
             self.optimizers().step()
             self.optimizers().zero_grad()
+        return None
 
     def optimizer_zero_grad(self, epoch, index, optimizer):
         optimizer.zero_grad(set_to_none=self.style != "keeps zeros")
