@@ -305,9 +305,9 @@ def _check_routines(messages: list[Message]) -> None:
     if difference := first_difference(taken):
         raise RankError(
             f"Before {messages[difference.rank].name}, rank {difference.first_rank} and rank {difference.rank} did not "
-            f"run the same synchronised batch norm layers, broadcasts of buffers, and backwards of collectives. Of the "
-            f"usual calls, they made {difference.first[0]} and {difference.other[0]}. Every rank must run the same "
-            "layers in the same mode, and backpropagate through the same collectives."
+            "run the same synchronised batch norm layers, broadcasts of buffers, backwards of collectives, and steps "
+            f"of a sharded optimizer. Of the usual calls, they made {difference.first[0]} and {difference.other[0]}. "
+            "Every rank must run the same layers in the same mode, and backpropagate through the same collectives."
         )
 
 
