@@ -119,6 +119,10 @@ class Control:
         self.position += 1
         self.joint_calls += 1
 
+    def forget_routine(self) -> None:
+        """All ranks call it together, when the calls that they have learned are unlikely to come again."""
+        self._routine.forget()
+
     def follow(self) -> None:
         """Stand in for one round of a subgroup."""
         self._send(_Started(_FOLLOW, None, None))

@@ -65,6 +65,9 @@ class Routine:
         self.taken = count + 1, zlib.crc32(str(detail).encode(), checksum)
         return True
 
+    def forget(self) -> None:
+        self._memories.clear()
+
     def leave(self) -> list[Entry]:
         """Before a round: the expected calls that this rank has not made, and must stand in for."""
         rest = list(self._ahead)

@@ -275,6 +275,7 @@ class Replica:
             "grad_sync": self.grad_sync.value,
         }
         check_same_settings(self.team, settings, "wrappers")
+        self.team.control.forget_routine()
         self.refuse_steps_in_backward()
         shard_tables(self.module)
         self._close_older_replicas()
