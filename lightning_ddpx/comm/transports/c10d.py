@@ -1,10 +1,12 @@
 """The data planes over torch.distributed: gloo and NCCL."""
 
 import abc
+import contextlib
 import ctypes
 import os
+import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -214,7 +216,8 @@ class GlooTransport(_TorchTransport):
     ) -> None:
         """Without an `address` to bind to, torch chooses one."""
         make = dist.ProcessGroupGloo if address is None else partial(gloo_at, address)
-        super().__init__(make(store, rank, size, timedelta(seconds=timeout)))
+        with _starting_patient_threads():
+            super().__init__(make(store, rank, size, timedelta(seconds=timeout)))
         self._watcher = watcher
         self._unfinished = 0
         self._may_spin = has_cores_for(size)
@@ -333,3 +336,17 @@ class GlooTransport(_TorchTransport):
                     self._watcher.lost(None)
             self._watcher.waited(time.perf_counter() - start)
         self._unfinished -= 1
+
+
+@contextlib.contextmanager
+def _starting_patient_threads() -> Iterator[None]:
+    """A thread that starts in here does not take a core from another when it wakes.
+
+    gloo's thread for sockets spins on a lock of its workers. If it has taken their core, it does so for milliseconds.
+    """
+    with contextlib.ExitStack() as undo:
+        if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):  # a sandbox may refuse
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                undo.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
