@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from lightning_ddpx.comm.groups import default_team
 from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.comm.transports import links
-from lightning_ddpx.comm.transports.c10d import GlooTransport
+from lightning_ddpx.comm.transports.gloo import GlooTransport
 from lightning_ddpx.data.shares import Shares
 from lightning_ddpx.run.feeds.training import TrainingFeed
 from lightning_ddpx.run.logs import Entry, Key

@@ -1,6 +1,7 @@
 """Every use of a private name of torch. tests/test_private_names.py pins each."""
 
 import contextlib
+import os
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -241,11 +242,21 @@ def abort_together(groups: list[dist.ProcessGroup]) -> None:
         cuda_backend_of(groups[0])._group_end()
 
 
-def gloo_at(address: str, store: dist.Store, rank: int, size: int, timeout: timedelta) -> "dist.ProcessGroupGloo":
-    """A gloo backend that binds to `address`."""
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=address)], timeout
-    return dist.ProcessGroupGloo(store, rank, size, options)
+def new_gloo(
+    store: dist.Store, rank: int, size: int, timeout: timedelta, address: str | None, threads: int
+) -> "dist.ProcessGroupGloo":
+    """A gloo backend that binds to `address`, or else where torch's would, and runs `threads` operations at a time."""
+    gloo: Any = dist.ProcessGroupGloo
+    interfaces = os.environ.get("GLOO_SOCKET_IFNAME", "")
+    options = gloo._Options()
+    if address is not None:
+        options._devices = [gloo.create_device(hostname=address)]
+    elif len(interfaces) > 1:
+        options._devices = [gloo.create_device(interface=name) for name in interfaces.split(",")]
+    else:
+        options._devices = [gloo.create_default_device()]
+    options._timeout, options._threads = timeout, threads
+    return gloo(store, rank, size, options)
 
 
 def timeout_of(group: dist.ProcessGroup) -> float | None:

@@ -168,6 +168,7 @@ PINS = {
     "torch.distributed.ProcessGroup._get_backend": None,
     "torch.distributed.ProcessGroup._get_sequence_number_for_group": None,
     "torch.distributed.ProcessGroupGloo._Options._devices": None,
+    "torch.distributed.ProcessGroupGloo._Options._threads": None,
     "torch.distributed.ProcessGroupGloo._Options._timeout": None,
     "torch.distributed.ProcessGroupGloo._allgather_base": None,
     "torch.distributed.ProcessGroupGloo._reduce_scatter_base": None,

@@ -16,7 +16,8 @@ from lightning_ddpx.comm.meter import MeteredTransport
 from lightning_ddpx.comm.reports import RankError, call_site, name_ranks
 from lightning_ddpx.comm.transports import links
 from lightning_ddpx.comm.transports.base import POLL_SECONDS, Link, Transport
-from lightning_ddpx.comm.transports.c10d import GlooTransport, NcclTransport
+from lightning_ddpx.comm.transports.c10d import NcclTransport
+from lightning_ddpx.comm.transports.gloo import BULK_THREADS, GlooTransport
 from lightning_ddpx.comm.transports.links import GlooLink, GridLink, MeshLink, place_in_grid
 from lightning_ddpx.comm.transports.shm import SharedMemoryError, ShmTransport
 from lightning_ddpx.comm.watchdog import monitor
@@ -54,7 +55,7 @@ class Connection:
         self._best_link: Link = self._gloo_link
         data = self._private_gloo(store, "data")
         self._add(data)
-        data.send_buckets_over(self._private_gloo(store, "buckets"))
+        data.send_buckets_over(self._private_gloo(store, "buckets", threads=BULK_THREADS))
         if "nccl" in dist.get_backend_config(group):
             self._add(NcclTransport(group))
         if "gloo" not in backends:
@@ -101,12 +102,16 @@ class Connection:
         self._closers.append(group.close)
         return group
 
-    def _private_gloo(self, store: dist.Store, name: str, ranks: range | None = None) -> GlooTransport:
+    def _private_gloo(
+        self, store: dist.Store, name: str, ranks: range | None = None, threads: int = 2
+    ) -> GlooTransport:
         # A group with unfinished work is never freed. Through a client of its own, it keeps no store's server alive.
         client = dist.PrefixStore(name, store.clone())  # type: ignore[attr-defined]
         team = self._team
         ranks = ranks or range(team.size)
-        return GlooTransport(client, ranks.index(team.rank), len(ranks), team.timeout, self.monitor, self._address)
+        return GlooTransport(
+            client, ranks.index(team.rank), len(ranks), team.timeout, self.monitor, self._address, threads
+        )
 
     def _attach_shm(self) -> None:
         if "shm" in self._transports or self.why_no_shm:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_ddpx.comm.groups import connect
-from lightning_ddpx.comm.transports.c10d import ONE_HOP_BYTES
+from lightning_ddpx.comm.transports.gloo import ONE_HOP_BYTES
 from tests.oracles import randn
 from tests.ranks import rank
 

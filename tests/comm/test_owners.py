@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from lightning_ddpx.comm.groups import connect
-from lightning_ddpx.comm.transports.c10d import PIECE_BYTES
+from lightning_ddpx.comm.transports.gloo import PIECE_BYTES
 from tests.oracles import assert_same, randn
 from tests.ranks import rank
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.reports import RankError
-from lightning_ddpx.comm.transports.c10d import GlooTransport
+from lightning_ddpx.comm.transports.gloo import GlooTransport
 from tests.oracles import assert_same
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, X, override, trainer

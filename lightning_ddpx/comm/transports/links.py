@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from itertools import accumulate, pairwise
 
-from lightning_ddpx.comm.transports.c10d import GlooTransport
+from lightning_ddpx.comm.transports.gloo import GlooTransport
 from lightning_ddpx.comm.transports.mesh import MESSAGE_BYTES, Mesh
 
 DIRECT_RANKS = 16  # up to here, each rank sends its message straight to every other
