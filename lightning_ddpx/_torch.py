@@ -252,7 +252,7 @@ def new_gloo(
     if address is not None:
         options._devices = [gloo.create_device(hostname=address)]
     elif len(interfaces) > 1:
-        options._devices = [gloo.create_device(interface=name) for name in interfaces.split(",")]
+        options._devices = [gloo.create_device(interface=name) for name in interfaces.rstrip(",").split(",")]
     else:
         options._devices = [gloo.create_default_device()]
     options._timeout, options._threads = timeout, threads

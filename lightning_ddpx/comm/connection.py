@@ -2,22 +2,24 @@
 
 import atexit
 import logging
+import os
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from lightning_ddpx import _torch
-from lightning_ddpx.comm import addresses
+from lightning_ddpx.comm import addresses, network
 from lightning_ddpx.comm.meter import MeteredTransport
 from lightning_ddpx.comm.reports import RankError, call_site, name_ranks
 from lightning_ddpx.comm.transports import links
 from lightning_ddpx.comm.transports.base import POLL_SECONDS, Link, Transport
 from lightning_ddpx.comm.transports.c10d import NcclTransport
-from lightning_ddpx.comm.transports.gloo import BULK_THREADS, GlooTransport
+from lightning_ddpx.comm.transports.gloo import BULK_THREADS, GlooTransport, Settings
 from lightning_ddpx.comm.transports.links import GlooLink, GridLink, MeshLink, place_in_grid
 from lightning_ddpx.comm.transports.shm import SharedMemoryError, ShmTransport
 from lightning_ddpx.comm.watchdog import monitor
@@ -26,6 +28,12 @@ if TYPE_CHECKING:
     from lightning_ddpx.comm.team import Team
 
 log = logging.getLogger("lightning_ddpx")
+
+
+class _Arrival(NamedTuple):
+    backend: str  # that the rank asks for
+    host: str
+    cores: set[int]  # that it may run on. Empty if that is not known
 
 
 class Connection:
@@ -38,10 +46,11 @@ class Connection:
         self._transports: dict[str, Transport] = {}
         self._closers: list[Callable[[], None]] = []
 
-        store, backends, self._address = _meet(team, group, backend, None if previous is None else previous.monitor)
+        store, arrivals, address = _meet(team, group, backend, None if previous is None else previous.monitor)
         if previous is not None:
             previous.close(store_stays=True)
         self.monitor: monitor.Monitor = monitor.Monitor(store, team)
+        self._settings = Settings(team.timeout, self.monitor, address, _has_core(arrivals, team.rank))
         atexit.register(self.close)
 
         # Three groups, since buckets are in flight while control messages and other tensors pass.
@@ -58,7 +67,7 @@ class Connection:
         data.send_buckets_over(self._private_gloo(store, "buckets", threads=BULK_THREADS))
         if "nccl" in dist.get_backend_config(group):
             self._add(NcclTransport(group))
-        if "gloo" not in backends:
+        if all(arrival.backend != "gloo" for arrival in arrivals):
             self._attach_shm()
 
     def prepare(self, backend: str) -> None:
@@ -107,11 +116,8 @@ class Connection:
     ) -> GlooTransport:
         # A group with unfinished work is never freed. Through a client of its own, it keeps no store's server alive.
         client = dist.PrefixStore(name, store.clone())  # type: ignore[attr-defined]
-        team = self._team
-        ranks = ranks or range(team.size)
-        return GlooTransport(
-            client, ranks.index(team.rank), len(ranks), team.timeout, self.monitor, self._address, threads
-        )
+        ranks = ranks or range(self._team.size)
+        return GlooTransport(client, ranks.index(self._team.rank), len(ranks), self._settings, threads)
 
     def _attach_shm(self) -> None:
         if "shm" in self._transports or self.why_no_shm:
@@ -127,18 +133,27 @@ class Connection:
 
 def _meet(
     team: "Team", group: dist.ProcessGroup, backend: str, previous: monitor.Monitor | None
-) -> tuple[dist.Store, list[str], str | None]:
-    """A fresh part of the group's store, the backend that each rank asks for, and this rank's address for gloo."""
+) -> tuple[dist.Store, list[_Arrival], str | None]:
+    """A fresh part of the group's store, what each rank says of itself, and this rank's address for gloo."""
     try:
         store = _torch.store_of(group)
         # Only ranks that have been through equally many faults meet, or one's next run could join another's last.
         attempt = store.add(f"ddpx/{team.faults}/attempts/{team.rank}", 1)
         store = dist.PrefixStore(f"ddpx/{team.faults}/{attempt}", store)
         meeting = addresses.Meeting(store, team.rank, team.size, partial(_wait_for_keys, team, store, previous))
-        backends = meeting.share("arrived", backend, range(team.size))
-        return store, list(backends.values()), addresses.choose_address(meeting)
+        mine = _Arrival(backend, "", set())
+        if sys.platform == "linux":
+            mine = _Arrival(backend, network.host_identity(), os.sched_getaffinity(0))
+        arrivals = meeting.share("arrived", mine, range(team.size))
+        return store, list(arrivals.values()), addresses.choose_address(meeting)
     except dist.DistError as error:
         raise RankError(f"Rank {team.rank} cannot meet the others in {call_site()}: {monitor.STORE_IS_GONE}") from error
+
+
+def _has_core(arrivals: list[_Arrival], rank: int) -> bool:
+    mine = arrivals[rank]
+    rivals = [other for other in arrivals if other.host == mine.host and other.cores & mine.cores]
+    return 0 < len(rivals) <= len(mine.cores)
 
 
 def _wait_for_keys(team: "Team", store: dist.Store, previous: monitor.Monitor | None, keys: dict[int, str]) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,7 +25,6 @@ from lightning_ddpx.comm.transports.base import (
     bytes_in_row,
     combine_into,
     from_bytes,
-    has_cores_for,
 )
 from lightning_ddpx.comm.transports.c10d import TorchTransport
 
@@ -42,30 +41,30 @@ PIECE_BYTES = 512 * 1024
 BULK_THREADS = 16
 
 
+class Settings(NamedTuple):
+    """What all of a rank's groups have in common."""
+
+    timeout: float
+    watcher: Watcher
+    address: str | None  # to bind to. Without one, torch's rules hold
+    has_core: bool  # to itself. Only then may a wait begin by spinning
+
+
 class GlooTransport(TorchTransport):
     """On a group that no user code can reach. Unlike `new_group`, making it involves no rank outside it."""
 
     name = "gloo"
 
-    def __init__(
-        self,
-        store: dist.Store,
-        rank: int,
-        size: int,
-        timeout: float,
-        watcher: Watcher,
-        address: str | None,
-        threads: int = 2,
-    ) -> None:
-        """Without an `address` to bind to, torch chooses one."""
+    def __init__(self, store: dist.Store, rank: int, size: int, settings: Settings, threads: int = 2) -> None:
+        timeout = timedelta(seconds=settings.timeout)
         with _starting_patient_threads():
-            super().__init__(new_gloo(store, rank, size, timedelta(seconds=timeout), address, threads))
-        self._watcher = watcher
+            super().__init__(new_gloo(store, rank, size, timeout, settings.address, threads))
+        self._watcher = settings.watcher
         self._unfinished = 0
-        self._may_spin = has_cores_for(size)
+        self._may_spin = settings.has_core
         self._bucket_lane: GlooTransport | None = None
         self._weight_lane: GlooTransport | None = None
-        self._lane_settings = dist.PrefixStore("weights", store), rank, size, timeout, watcher, address
+        self._lane_settings = dist.PrefixStore("weights", store), rank, size, settings
 
     def send_buckets_over(self, lane: "GlooTransport") -> None:
         """On a group of their own, buckets need not keep one order with the other collectives."""
