@@ -1,9 +1,14 @@
 """The gloo transport, on both sides of the size up to which a collective takes one hop."""
 
+import os
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 
-from lightning_ddpx.comm.groups import connect
+from lightning_ddpx.comm.connection import _Arrival, _has_core
+from lightning_ddpx.comm.groups import connect, disconnect
 from lightning_ddpx.comm.transports.gloo import ONE_HOP_BYTES
 from tests.oracles import randn
 from tests.ranks import rank
@@ -65,3 +70,31 @@ def gather_rows(counts):
 def test_a_gather_of_any_shares(ranks, counts):
     want = torch.cat([randn(count, 2, seed=number) for number, count in enumerate(counts)])
     assert all(torch.equal(got, want) for got in ranks(3).run(gather_rows, counts))
+
+
+def policies_of_new_threads():
+    disconnect()
+    before = set(os.listdir("/proc/self/task"))
+    gloo()
+    new = set(os.listdir("/proc/self/task")) - before
+    gloos = [int(thread) for thread in new if "gloo" in Path("/proc/self/task", thread, "comm").read_text()]
+    return set(map(os.sched_getscheduler, gloos)), os.sched_getscheduler(0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's scheduler")
+def test_only_gloos_threads_wait_for_their_turn_on_a_core(ranks):
+    assert ranks(2).run(policies_of_new_threads) == [({os.SCHED_BATCH}, os.SCHED_OTHER)] * 2
+
+
+@pytest.mark.parametrize(
+    ("places", "has_core"),
+    [
+        ([("a", {0}), ("b", {0})], True),
+        ([("a", {0}), ("a", {1})], True),
+        ([("a", {0, 1}), ("a", {0, 1}), ("b", {0, 1})], True),
+        ([("a", {0, 1})] * 3, False),
+        ([("", set())] * 2, False),
+    ],
+)
+def test_a_rank_spins_only_if_it_has_a_core_to_itself(places, has_core):
+    assert _has_core([_Arrival("gloo", *place) for place in places], 0) is has_core
