@@ -231,11 +231,11 @@ class Control:
         self.call, self.is_waiting = call.name, True
         self.rounds += 1
         self.position += 1
-        step, reducer = team.step, team.overlapping
+        step, reducer, run = team.step, team.overlapping, team.run
         buckets_sent = None if reducer is None else reducer.buckets_sent
         facts = call.pack(started.facts)
         # Idle members of a subgroup wait in a call of all ranks, and would miss its calls that have no round.
-        keeps_routine = team.world is team and not (step.is_idle or _REQUESTERS)
+        keeps_routine = team.world is team and not (step.is_idle or _REQUESTERS) and (run is None or run.allows_routine)
         message = Message(
             call.name,
             started.detail,
@@ -247,7 +247,7 @@ class Control:
             self._routine.taken,
             keeps_routine,
             started.rider,
-            team.run is not None and team.run.terminated_at is not None,
+            run is not None and run.terminated_at is not None,
         )
 
         sent = pickle.dumps(tuple(message), pickle.HIGHEST_PROTOCOL)

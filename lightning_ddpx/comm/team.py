@@ -39,6 +39,9 @@ class Run(Protocol):
     @property
     def terminated_at(self) -> float | None: ...
 
+    @property
+    def allows_routine(self) -> bool: ...
+
     def hear_of_sigterm(self) -> None: ...
 
     def tell_news(self) -> None:

@@ -15,6 +15,7 @@ LOWEST_LEARNED_TEMPERATURE = 0.01
 
 class PairLoss(nn.Module):
     logit_scale: Tensor
+    _has_log_sum = False  # whether it calls that of `Pairs`
 
     def __init__(self, temperature: float, learn_temperature: bool) -> None:
         super().__init__()
@@ -35,7 +36,7 @@ class PairLoss(nn.Module):
         pairs = Pairs(type(self).__name__, find_team(), (self.logit_scale, *scalars), *views)
         device = pairs.a.device
         # Half precision cannot hold logits of 100 to better than 0.25, so autocast is off. `pairs` has noted it.
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False), pairs.answering_for_errors(self._has_log_sum):
             own = torch.stack(
                 [one.to(device, pairs.dtype) for one in (_Bounded.apply(self.logit_scale, self._limit), *scalars)]
             )

@@ -17,6 +17,8 @@ class ClipLoss(PairLoss):
         loss = ClipLoss()(image_embeddings, text_embeddings, groups=patient_ids)
     """
 
+    _has_log_sum = True
+
     def __init__(self, temperature: float = 0.07, learn_temperature: bool = True) -> None:
         super().__init__(temperature, learn_temperature)
 

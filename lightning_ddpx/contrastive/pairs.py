@@ -1,6 +1,8 @@
 """This rank's pairs as part of the global batch: checked on every rank, normalised, and told apart by ids."""
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +12,7 @@ from lightning_ddpx.comm.agree import Problem, first_difference, raise_first
 from lightning_ddpx.comm.calls import Answers, Call, Filler, StandIn
 from lightning_ddpx.comm.collectives import TensorCall, combine, gather_rows
 from lightning_ddpx.comm.gather import add_up, average_gradient, gather
+from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.contrastive.precision import Precision
 from lightning_ddpx.contrastive.tiles import Diagonal, Ids
@@ -52,10 +55,10 @@ _LARGEST = TensorCall("finding each column's largest sum", filler=Filler.LEFT_OU
 class Pairs:
     """`a` and `b` hold unit rows of float32 or float64, sorted by group. All ranks build it together.
 
-    That takes one round. If it shows that all are active and alike, the transfers that follow need none.
+    That takes one round. If it shows that all are active and alike, a loss's transfers need none.
 
     Args:
-        scalars: The loss's own parameters.
+        scalars: A loss's own parameters. A metric has none.
     """
 
     def __init__(
@@ -71,8 +74,17 @@ class Pairs:
         self._own = slice(start, start + count)
         self._holders = len(answers.facts)
         self._counts = counts
-        self._are_alike = self._holders == team.size and len({views.kinds for views in everyones}) == 1
+        self._name = name
+        self._are_alike = (
+            bool(scalars) and self._holders == team.size > 1 and len({one.kinds for one in everyones}) == 1
+        )
+        self._last_done: str | None = None  # the transfer, unless a later one has begun
+        with self.answering_for_errors():
+            self._arrange(answers, a, b, groups, negatives)
 
+    def _arrange(self, answers: Answers[_Views], a: Tensor, b: Tensor, groups: Any, negatives: Any) -> None:
+        team, counts, everyones = self.team, self._counts, answers.distinct.values()
+        start, count = self._own.start, counts[team.rank]
         if a.shape == _NO_SHAPE:
             a = b = a.new_empty(0, max(views.shape[1] for views in everyones))
         a, b = a[:count], b[:count]
@@ -95,9 +107,25 @@ class Pairs:
             negatives = self.b[:0] if negatives is None else normalize(negatives.flatten(0, -2).to(self.dtype))
             self.negatives = self._gather(negatives, [views.negatives or 0 for views in answers.values()])
 
+    @contextlib.contextmanager
+    def answering_for_errors(self, has_log_sum: bool = False) -> Iterator[None]:
+        """The others count on this rank's transfers, also if its step catches an error, such as a lack of memory."""
+        try:
+            yield
+        except Exception as error:
+            if not self._are_alike or isinstance(error, RankError) or self._last_done == "sum":
+                raise
+            if self._last_done is None:  # nothing could stand for its rows
+                self.team.fail(f"rank {self.team.rank} raised {error!r} before {self._name} had shared its rows.")
+            if has_log_sum and self._last_done == "columns":
+                self.log_sum(self.a.new_full((self.total,), -math.inf))
+            self.sum(self.a.new_zeros(()))
+            raise
+
     def columns(self, rows: Tensor) -> Tensor:
         """Every rank's `rows`, in the order of `ids.columns`."""
         gathered = self._gather(rows, self._counts)
+        self._last_done = "columns"
         if self._order is None or self.team.size == 1:
             return gathered
         return gathered.index_select(0, self._order)
@@ -107,17 +135,24 @@ class Pairs:
         return by_column[self._own] if self._order is None else by_column[self._order.argsort()[self._own]]
 
     def sum(self, tensor: Tensor) -> Tensor:
-        return add_up(self.team, tensor, self._are_alike)
+        self._last_done = None
+        total = add_up(self.team, tensor, self._are_alike)
+        self._last_done = "sum"
+        return total
 
     def log_sum(self, logs: Tensor) -> Tensor:
         """log(sum(exp(logs))) over the ranks."""
         if self.team.size == 1:
             return logs
+        self._last_done = None
         if self.team.size <= _GATHERING_RANKS:
-            return self._gather(logs[None], [1] * self.team.size).logsumexp(0)
-        enter = _LARGEST.assume if self._are_alike else _LARGEST.announce
-        largest = combine(enter(self.team, logs.detach(), "max"), logs)
-        return self.sum((logs - largest).exp()).log() + largest
+            total = self._gather(logs[None], [1] * self.team.size).logsumexp(0)
+        else:
+            enter = _LARGEST.assume if self._are_alike else _LARGEST.announce
+            largest = combine(enter(self.team, logs.detach(), "max"), logs)
+            total = add_up(self.team, (logs - largest).exp(), self._are_alike).log() + largest
+        self._last_done = "log_sum"
+        return total
 
     def replicated(self, scalars: Tensor) -> Tensor:
         """The loss's own parameters. Each rank gets their whole gradient, so they are right outside a wrapper too."""

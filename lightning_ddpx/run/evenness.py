@@ -182,6 +182,8 @@ class Evenness:
 
     def _before_foreign_call(self, call: ForeignCall) -> None:
         self._team.settle()
+        if self._team.run is not None and call.name not in _BETWEEN_TWO:
+            self._team.run.tell_news()
         step = self._step
         if step is not None and (call.name != "barrier" or step.stage != TRAINING):
             self._note(step, Need.EVERY_RANK)

@@ -124,7 +124,7 @@ class Lockstep:
     def end_training_batch(self) -> None:
         """After its last hook, and before its logs are read."""
         self._team.settle()
-        self._log.end_step()
+        self._log.end_training()
 
     def manual_step(self, step: Closure) -> Any:
         """Run a step that does its own backward."""

@@ -1,6 +1,7 @@
 """Merges what the ranks log with `sync_dist=True`, by key and not by the order of their calls."""
 
 import contextlib
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, groupby
@@ -15,6 +16,10 @@ from lightning_ddpx.comm.team import Team
 
 # Among more ranks, values travel on the data plane. The ranks' messages are then the same, which is cheap to find out.
 INLINE_RANKS = 16
+_READ_TOO_EARLY = (
+    "Rank {rank} reads its logged values before the latest of {names} could be synced, so it gets older ones. "
+    "Later steps will sync them first."
+)
 
 
 class Key(NamedTuple):
@@ -50,7 +55,7 @@ class _Part(NamedTuple):
 
 class _News(NamedTuple):
     logs: Message | None
-    is_in_step: bool  # so that more may follow before the step's values are read
+    is_read: bool  # sent for a read, which may be this rank's alone, so that more may follow
 
 
 def _tell_the_log(team: Team, news: Answers[_News]) -> None:
@@ -64,9 +69,9 @@ _FLUSH = Call("self.log(sync_dist=True)", filler=Filler.COUNTS, idle=Request(_te
 class SyncedLog:
     """Every rank writes every rank's entries, so all hold the same keys and totals, even one that logged nothing.
 
-    Until the user's step returns, entries are held, and travel with the vote that ends it. The *late* ones of a
-    training step leave together before its next call, or at its end. At other times they leave at once. A read sends
-    what there is, unless the other ranks count on this one to make routine calls next.
+    Within the user's step, entries are held, and travel with the vote that ends it. The *late* ones of a training step
+    leave together before its next call, or at its end. At other times they leave at once. Neither these nor a read can
+    interrupt calls that the other ranks count on this one to make.
     """
 
     def __init__(self, team: Team, device: torch.device, write: Write) -> None:
@@ -75,7 +80,10 @@ class SyncedLog:
         self.values_travel_inline = device.type == "cpu" and team.size <= INLINE_RANKS
         self._team, self._device, self._write = team, device, write
         self._run = f"in run {team.depth + 1}"  # tells the logs of nested runs apart
-        self._has_passes_ahead = self._is_in_training_step = False
+        self.is_read_between_calls = False  # if so, no calls should become routine
+        self._has_passes_ahead = self._is_in_training_step = self._is_late = False
+        self._has_logged_in_hook = False  # in this step
+        self._is_awaited = False  # by ranks that have come further, and want to hear the rest
         self._entries: list[Entry] = []
         self._values: list[Tensor] = []
         self._announced_values = torch.empty(0)  # of the message that is on its way without them
@@ -90,44 +98,55 @@ class SyncedLog:
     def add(self, entry: Entry, value: Tensor | None) -> None:
         self._entries.append(entry)
         self._values.append(torch.zeros((), device=self._device) if value is None else value.detach())
-        if not (self.is_holding or self._is_in_training_step):
-            self.flush()
+        self._has_logged_in_hook |= not self.is_holding
+        if not (self.is_holding or self._is_late):
+            self._flush()
 
-    def flush(self) -> None:
+    def before_read(self) -> None:
         self._team.settle()
-        if self._entries and not (self._has_passes_ahead and self._team.control.expects_calls):
-            self._send()
+        self.is_read_between_calls |= self._has_passes_ahead and (self._has_logged_in_hook or bool(self._entries))
+        if self._entries and self._must_wait():
+            names = ", ".join(sorted({repr(entry.key.name) for entry in self._entries}))
+            warnings.warn(_READ_TOO_EARLY.format(rank=self._team.rank, names=names), stacklevel=2)
+        elif self._entries:
+            news = self._send(is_read=self._is_late)
+            self._is_awaited = self._is_late and not all(one.is_read for one in news.distinct.values())
 
-    def flush_if_late(self) -> None:
-        if self._entries and self._is_in_training_step and not self.is_holding:
-            self.flush()
+    def send_late(self) -> None:
+        """At a point that all ranks come to. One that has read its logs before, as for a progress bar, may log more."""
+        if not (self._is_late and (self._entries or self._is_awaited)):
+            return
+        self._team.settle()
+        goes_on, self._is_awaited = self._is_awaited or not self._must_wait(), False
+        while goes_on:
+            goes_on = any(one.is_read for one in self._send().distinct.values())
 
     def next_step(self) -> None:
         self._this_step.clear()
         self._has_passes_ahead = True
 
     def begin_training(self) -> None:
-        self.is_holding = self._is_in_training_step = True
+        self._is_in_training_step = True
 
     def end_passes(self) -> None:
         """The step's forward and backward are over."""
-        self._has_passes_ahead = False
-        if not (self.is_holding or self._is_in_training_step):
-            self.flush()
+        self._has_passes_ahead = self._has_logged_in_hook = False
+        if not (self.is_holding or self._is_late):
+            self._flush()
 
-    def end_step(self) -> None:
-        """Of training. A rank that has read its logs early, as for a progress bar, may log more."""
-        self.is_holding = self._is_in_training_step = self._has_passes_ahead = False
-        has_news = bool(self._entries)
-        while has_news:
-            has_news = any(news.is_in_step for news in self._send().distinct.values())
+    def end_training(self) -> None:
+        self.is_holding = self._has_passes_ahead = self._has_logged_in_hook = False
+        self._is_late = True  # also if a hook has skipped the user's step
+        self.send_late()
+        self._is_in_training_step = self._is_late = False
 
     def hold(self) -> None:
-        self.is_holding = True
+        self.send_late()  # an optimizer may run the step several times
+        self.is_holding, self._is_late = True, False
 
     def release(self) -> Message | None:
         """What was held. The caller sends it as the `logs` of its facts, and passes the answers to `receive`."""
-        self.is_holding = False
+        self.is_holding, self._is_late = False, self._is_in_training_step
         return self._message(self.values_travel_inline)
 
     def receive(self, answers: Answers[Any]) -> None:
@@ -144,9 +163,17 @@ class SyncedLog:
         for parts in calls.values():
             self._merge_and_write(parts)
 
-    def _send(self) -> Answers[_News]:
+    def _must_wait(self) -> bool:
+        return self._has_passes_ahead and self._team.control.expects_calls
+
+    def _flush(self) -> None:
+        self._team.settle()
+        if self._entries and not self._must_wait():
+            self._send()
+
+    def _send(self, is_read: bool = False) -> Answers[_News]:
         message = self._message(inline=self._team.size <= INLINE_RANKS)
-        news = self._team.exchange(_FLUSH, _News(message, self._is_in_training_step), self._run)
+        news = self._team.control.exchange(_FLUSH, _News(message, is_read), self._run)
         self.receive(news)
         return news
 

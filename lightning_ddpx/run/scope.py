@@ -59,11 +59,15 @@ class Scope(contextlib.ExitStack):
     def terminated_at(self) -> float | None:
         return self.sigterm.received_at
 
+    @property
+    def allows_routine(self) -> bool:
+        return not self.log.is_read_between_calls
+
     def hear_of_sigterm(self) -> None:
         self.sigterm.hear()
 
     def tell_news(self) -> None:
-        self.log.flush_if_late()
+        self.log.send_late()
 
     def open(self, backend: str, timeout: float, uneven: str = "auto") -> None:
         """All ranks call it together."""

@@ -73,13 +73,15 @@ def _stand_in(team: Team, layouts: Answers[_Layout]) -> None:
     """This rank's buffers stay as they are. If it is the source, the others may be counting on them."""
     _check(team, layouts)
     layout = layouts.first
-    buffers = _buffers_of(team, layout)
-    if team.rank != layout.source or _describe(buffers) != layout.tensors:
-        buffers = {
-            name: torch.zeros(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=device)
-            for name, shape, dtype, device in layout.tensors
-        }
-    copy_from(team, layout.source, list(buffers.values()))
+    mine = _buffers_of(team, layout) if team.rank == layout.source else {}
+    fitting, tensors = set(_describe(mine)), []
+    for described in layout.tensors:
+        name, shape, dtype, device = described
+        if described in fitting:
+            tensors.append(mine[name])
+        else:
+            tensors.append(torch.zeros(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=device))
+    copy_from(team, layout.source, tensors)
 
 
 # A request, so that a rank whose buffers have changed can fetch the others to compare them.

@@ -74,10 +74,10 @@ def test_a_gather_of_any_shares(ranks, counts):
 
 def policies_of_new_threads():
     disconnect()
-    before = set(os.listdir("/proc/self/task"))
+    before = set(Path("/proc/self/task").iterdir())
     gloo()
-    new = set(os.listdir("/proc/self/task")) - before
-    gloos = [int(thread) for thread in new if "gloo" in Path("/proc/self/task", thread, "comm").read_text()]
+    new = set(Path("/proc/self/task").iterdir()) - before
+    gloos = [int(thread.name) for thread in new if "gloo" in (thread / "comm").read_text()]
     return set(map(os.sched_getscheduler, gloos)), os.sched_getscheduler(0)
 
 

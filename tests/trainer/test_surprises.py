@@ -3,6 +3,8 @@
 import os
 import random
 import signal
+import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ddpx import ClipLoss
+from lightning_ddpx.contrastive import clip, pairs
 from tests.gpu.devices import on_cpu
 from tests.oracles import assert_same
 from tests.ranks import rank
@@ -18,11 +21,11 @@ from tests.rotation import seeds
 from tests.trainer.jobs import Regression, Stream, X, deal, override, own, sgd, train_alone, trainer
 
 STEPS, RANKS = 8, 3
-STYLES = ["automatic", "keeps zeros", "accumulates", "manual", "bare backward", "contrastive"]
+STYLES = ["automatic", "keeps zeros", "accumulates", "manual", "bare backward", "contrastive", "spoils its batch"]
 
 
 class Job(Regression):
-    """A batch is its rows and whether it gives a loss. The step spoils it, so a filler must not get it again."""
+    """A batch is its rows and whether it gives a loss."""
 
     def __init__(self, style, seed=None):
         super().__init__(seed)
@@ -36,7 +39,8 @@ class Job(Regression):
 
     def on_before_batch_transfer(self, batch, _):
         rows = batch["rows"].clone()
-        batch["rows"] += 1000
+        if self.style == "spoils its batch":
+            batch["rows"] += 1000
         return rows, batch["gives_loss"]
 
     def training_step(self, batch, index):
@@ -100,6 +104,49 @@ def test_a_missing_batch_or_loss_gives_the_weights_of_one_process(ranks, options
 @pytest.mark.parametrize("style", STYLES)
 def test_it_does_on_gpus_too(gpus, style, seed):
     assert_same(gpus(RANKS).run(fit_drawn, style, seed, {}, "cuda"), [fit_drawn_alone(style, seed)] * RANKS)
+
+
+def see_batches(uneven):
+    seen = []
+    override(model := Regression(), on_train_batch_start=lambda rows, _: seen.append(rows.tolist()))
+    batches = [None if (step, rank()) == (3, 0) else rows for step, rows in enumerate(deal((6, 6))[rank()])]
+    trainer({"uneven": uneven}, max_epochs=1).fit(model, Stream(batches))
+    return seen[3]
+
+
+@pytest.mark.parametrize("uneven", ["auto", "pad"])
+def test_a_rank_without_a_batch_borrows_that_steps(ranks, uneven):
+    assert ranks(2).run(see_batches, uneven) == [[26, 27]] * 2
+
+
+def run_out_of_memory(owner, name):
+    real = getattr(owner := {"clip": clip, "pairs": pairs}[owner], name)
+
+    def fail_once(*args):
+        if (model.global_step, rank()) == (4, 1):
+            raise torch.OutOfMemoryError("a tile")
+        return real(*args)
+
+    def step(rows, _):
+        try:
+            return model.loss_of(rows)
+        except torch.OutOfMemoryError:
+            return None
+
+    override(model := Job("contrastive"), training_step=step, on_before_batch_transfer=lambda rows, _: rows)
+    with mock.patch.object(owner, name, fail_once):
+        trainer(max_epochs=1).fit(model, own(deal((7, 7))))
+    return model.global_step, all(one.isfinite().all() for one in model.parameters())
+
+
+@pytest.mark.parametrize("name", ["log_sum_exp", "softplus"])
+def test_a_step_may_catch_an_error_of_a_loss_on_one_rank(ranks, name):
+    assert ranks(2).run(run_out_of_memory, "clip", name) == [(7, True)] * 2
+
+
+def test_an_error_before_a_loss_has_shared_its_rows_ends_the_job(ranks):
+    for message in ranks(2).errors(run_out_of_memory, "pairs", "normalize"):
+        assert "rank 1 raised OutOfMemoryError('a tile') before ClipLoss had shared its rows" in message
 
 
 def lose_every_third_batch():
@@ -181,30 +228,56 @@ def test_a_rank_whose_buffers_fall_out_of_the_routine_is_named(ranks, change, wo
     assert all(words in message for message in ranks(2).errors(change_buffers, change))
 
 
-def log_late(has_call):
+def log_late(call, logs_twice):
     """Rank 0 alone reads between two hooks that log, as a progress bar does."""
 
     def between(trainer, *_):
         if rank() == 0:
             read.append(trainer.callback_metrics["early"].item())
-        if has_call:
+        if call == "ours":
             trainer.strategy.barrier()
+        elif call == "torch's":
+            dist.barrier()
 
     def at_next_start(trainer, *_):
+        if call == "torch's, after the step":
+            dist.barrier()
         logged.append({name: value.item() for name, value in trainer.logged_metrics.items()})
 
     model, read, logged = Regression(), [], []
     override(
         model,
         on_before_optimizer_step=lambda _: model.log("early", model.global_step + 10.0 * rank(), sync_dist=True),
-        on_train_batch_end=lambda _, __, index: model.log("late", index + 20.0 * rank(), sync_dist=True),
     )
+    if logs_twice:
+        override(model, on_train_batch_end=lambda _, __, step: model.log("late", step + 20.0 * rank(), sync_dist=True))
     callback = LambdaCallback(on_train_batch_end=between, on_train_batch_start=at_next_start)
     trainer(max_epochs=1, callbacks=callback).fit(model, own(deal((5, 5))))
     return read, logged[1:]
 
 
-@pytest.mark.parametrize("has_call", [False, True])
-def test_values_that_are_logged_after_backward_are_merged_before_any_rank_reads_them(ranks, has_call):
-    logged = [{"early": step + 5, "late": step + 10} for step in range(4)]
-    assert ranks(2).run(log_late, has_call) == [([5, 6, 7, 8, 9], logged), ([], logged)]
+@pytest.mark.parametrize("logs_twice", [False, True])
+@pytest.mark.parametrize("call", [None, "ours", "torch's", "torch's, after the step"])
+def test_values_that_are_logged_after_backward_are_merged_before_any_rank_reads_them(ranks, call, logs_twice):
+    logged = [{"early": step + 5} | ({"late": step + 10} if logs_twice else {}) for step in range(4)]
+    assert ranks(2).run(log_late, call, logs_twice) == [([5, 6, 7, 8, 9], logged), ([], logged)]
+
+
+def read_back(hook, steps):
+    def log_and_read(*_):
+        if model.global_step in steps:
+            model.log("value", model.global_step + 10.0 * rank(), sync_dist=True)
+            read.append(model.trainer.callback_metrics.get("value"))
+
+    model, read = Job("contrastive"), []
+    override(model, training_step=lambda rows, _: model.loss_of(rows), on_before_batch_transfer=lambda rows, _: rows)
+    override(model, **{hook: log_and_read})
+    with warnings.catch_warnings(record=True) as caught:
+        trainer({"shard_optimizer": True}, max_epochs=1).fit(model, own(deal((10, 10))))
+    return read, sum("before the latest of 'value'" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_before_backward", "on_before_optimizer_step"])
+def test_a_synced_value_can_be_read_back_in_some_steps_or_else_that_is_said(ranks, hook):
+    assert ranks(2).run(read_back, hook, (0, 4, 8)) == [([5, 9, 13], 0)] * 2
+    assert ranks(2).run(read_back, hook, (4, 8)) == [([None, 13], 1)] * 2

@@ -64,7 +64,7 @@ def name_rounds(job=None, strategy=None, counts=(STEPS, STEPS), hook="on_train_b
 CASES = [
     ({}, PLAIN),
     ({"job": {"has_buffer": True}}, PLAIN),
-    ({"job": {"logs_in": ["on_train_batch_start"]}}, PLAIN),
+    ({"job": {"logs_in": ["on_train_batch_start"]}}, [FETCH, LOGS, LOGS, LOSSES, SYNC]),
     ({"strategy": {"shard_optimizer": True}, "gradient_clip_val": 1}, PLAIN),
     ({"job": {"loss": ClipLoss, "has_groups": True, "has_buffer": True}}, [FETCH, PAIRS, LOSSES, SYNC]),
     ({"job": {"loss": SigLipLoss}}, [FETCH, PAIRS, LOSSES, SYNC]),

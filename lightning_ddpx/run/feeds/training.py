@@ -1,7 +1,7 @@
 """The vote before each training step, and the padding or lending that follows from it.
 
 A rank does not wait for it if all have promised another batch and it has its own. Should another then have none after
-all, that one waits, and is a filler on a spare batch of its own.
+all, that one waits until they settle the vote, and borrows a batch then.
 """
 
 import pickle
@@ -15,6 +15,7 @@ from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.dealing import Hand
 from lightning_ddpx.data.rows import leading_size
+from lightning_ddpx.data.snapshots import Snapshot
 from lightning_ddpx.run.evenness import TRAINING, Evenness, Need, Shape
 from lightning_ddpx.run.feeds.turns import Item, Source, Turn, check_orders, digest_of
 from lightning_ddpx.run.signals import Sigterm
@@ -66,7 +67,8 @@ class TrainingFeed:
         self._last_batch: Any = None
         self._expects_batches = False  # on every rank, in the next step
         self._has_had_fillers = False
-        self._spare: bytes | None = None
+        self._snapshot: Snapshot | None = None  # of the batch of the last step that waited for its vote
+        self._steps_change_batches = False  # if so, one could not be lent in the middle of a step
 
     def next_turn(self, revise: Callable[[Turn], None] | None = None, accumulates: bool = False) -> Turn:
         """With `revise`, the turn may be only the expected one. It is then called with the true one, later in the step.
@@ -75,11 +77,13 @@ class TrainingFeed:
             accumulates: Whether the step is expected to have no sync. The same on every rank.
         """
         step, call = self._step, _ACCUMULATING if accumulates else _TRAINING
+        if self._snapshot is not None:  # before the fetch, since a loader may use its tensors again
+            self._steps_change_batches |= self._snapshot.has_changed()
+            self._snapshot = None
         item, is_last, hands = self._fetch()
         batch, has_item = None if item is None else item[0], item is not None
         mine = self._own_vote(batch, has_item, is_last, hands)
         if revise is not None and self._may_go_on(mine, hands):
-            self._last_batch = batch
             self._team.control.defer(
                 call, mine._replace(goes_on=True), lambda votes: revise(self._turn(batch, step, self._heard(votes)))
             )
@@ -88,9 +92,8 @@ class TrainingFeed:
         votes = self._heard(self._team.exchange(call, mine))
         if not any(vote.has_item for vote in votes.distinct.values()):
             raise StopIteration
-        if any(vote.goes_on for vote in votes.distinct.values()):  # too late to pad, or to lend
-            self._last_batch = self._last_batch if batch is None else batch
-            return self._turn(self._copy_of(self._spare) if batch is None else batch, step, votes)
+        if any(vote.goes_on for vote in votes.distinct.values()):  # too late to pad
+            return self._turn(batch, step, votes)
 
         can_pad = any(hand.padded is not None for hand in hands.values())
         need = Need(max(vote.need for vote in votes.distinct.values()))
@@ -98,10 +101,9 @@ class TrainingFeed:
             self._evenness.say_once(_PADDING.format(reason=reason))
             batch, can_pad = self._padded(batch, hands), False
             votes = self._heard(self._team.exchange(call, self._own_vote(batch, True, is_last, hands)))
-        batch = self._own_or_borrowed(batch, [vote.rows is not None for vote in votes.values()])
         turn = self._turn(batch, step, votes, can_pad)
-        if revise is not None and self._expects_batches and self._spare is None:
-            self._spare = _pickled(batch)  # now, since a step may change its batch
+        if revise is not None and self._expects_batches and not self._steps_change_batches:
+            self._snapshot = Snapshot(batch)
         return turn
 
     def fetch_again(self) -> Item:
@@ -113,7 +115,7 @@ class TrainingFeed:
             self._evenness.say_once(_PADDING.format(reason="training_step takes several batches"))
             return self._padded(None if item is None else item[0], hands), step, 0
         if item is None and self._team.step.is_filler and not self._source.shares.dealt:
-            return self._copy_of(self._borrowed), step, 0
+            return self._filler_batch(), step, 0
         if item is None:
             raise StopIteration
         return item
@@ -133,7 +135,8 @@ class TrainingFeed:
 
     def _may_go_on(self, mine: _TrainingVote, hands: Mapping[int, Hand]) -> bool:
         is_even = all(hand.sizes is None and hand.padded is None for hand in hands.values())
-        return self._expects_batches and is_even and mine.rows is not None and not (mine.is_last or mine.has_sigterm)
+        is_usual = is_even and mine.rows is not None and not (mine.is_last or mine.has_sigterm)
+        return is_usual and self._expects_batches and not self._steps_change_batches
 
     def _heard(self, votes: Answers[_TrainingVote]) -> Answers[_TrainingVote]:
         distinct = votes.distinct.values()
@@ -146,12 +149,16 @@ class TrainingFeed:
     def _turn(self, batch: Any, step: int, votes: Answers[_TrainingVote], can_pad: bool = False) -> Turn:
         distinct, pads = votes.distinct.values(), self._evenness.mode == "pad"
         rows = {vote.rows for vote in distinct}
+        if batch is not None:
+            self._last_batch = batch
+        if None in rows and len(rows) > 1:
+            self._lend(batch, lender=next(rank for rank, vote in votes.distinct.items() if vote.rows is not None))
+            batch = self._filler_batch() if batch is None else batch
         fillers: tuple[int, ...] = ()
         if None in rows and not (pads and len(rows) > 1):
             fillers = tuple(rank for rank, vote in votes.facts.items() if vote.rows is None)
-        # Under "pad" a missing batch must be lent, since it counts.
         self._has_had_fillers |= None in rows
-        self._expects_batches = not (pads or self._has_had_fillers or any(vote.is_last for vote in distinct))
+        self._expects_batches = not (self._has_had_fillers or any(vote.is_last for vote in distinct))
 
         is_uneven = can_pad or bool(fillers) or len(rows - {None}) > 1
         shape = Shape(TRAINING, is_uneven, can_pad, is_uneven and self._source.shares.are_strided)
@@ -176,14 +183,6 @@ class TrainingFeed:
         new = [number for number, hand in hands.items() if batch is None or wanted[number] is not hand.batch]
         return self._source.combine(batch, {number: shares.load(number, wanted[number]) for number in new})
 
-    def _own_or_borrowed(self, batch: Any, have_batch: list[bool]) -> Any:
-        if batch is not None:
-            self._last_batch = batch
-        if all(have_batch) or not any(have_batch):
-            return batch
-        self._lend(batch, lender=have_batch.index(True))
-        return self._copy_of(self._borrowed) if batch is None else batch
-
     def _lend(self, batch: Any, lender: int) -> None:
         """A filler's batch has the shapes of the lender's, which is sent again only when they change."""
         shapes, data = None, _AS_BEFORE
@@ -196,9 +195,9 @@ class TrainingFeed:
         if data != _AS_BEFORE:
             self._borrowed = data
 
-    def _copy_of(self, pickled: bytes | None) -> Any:
-        if pickled:
-            return pickle.loads(pickled)  # a fresh copy each time, since a step may change its batch
+    def _filler_batch(self) -> Any:
+        if self._borrowed != _UNPICKLABLE:
+            return pickle.loads(self._borrowed)  # a fresh copy each time, since a step may change its batch
         if self._last_batch is None:
             raise RankError(f"Rank {self._team.rank} has no batch, and cannot borrow one that does not pickle.")
         return self._last_batch

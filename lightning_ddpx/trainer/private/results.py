@@ -75,7 +75,7 @@ class Book(_ResultCollection):
         self.scope.log.add(Entry(key, reduction, weight, dtype, options), value)
 
     def metrics(self, on_step: bool) -> Any:
-        self.scope.log.flush()
+        self.scope.log.before_read()
         if not on_step:
             self.compute_metrics()
         return super().metrics(on_step)
