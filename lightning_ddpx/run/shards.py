@@ -14,6 +14,7 @@ from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.sharding.arrivals import Arrivals
 from lightning_ddpx.sharding.clipping import clip_by_norm
 from lightning_ddpx.sharding.embedding import check_only_looked_up, shards_in
+from lightning_ddpx.sharding.gradients import spread_gradients
 from lightning_ddpx.sharding.optimizer import ShardedOptimizers, rejoin
 from lightning_ddpx.sharding.separable import is_torchs
 from lightning_ddpx.sharding.state import check_state_can_be_joined, holds_any
@@ -36,9 +37,10 @@ class Shards:
         self.tables = shards_in(replica.module)
         self._team, self._replica, self._device, self._optimizers = replica.team, replica, device, optimizers
         self._sharded: ShardedOptimizers | None = None
-        self._arrivals = Arrivals(self._team, replica.module, self._order_of_use)
+        self._arrivals = Arrivals(self._team, replica.module, self._order_of_use, optimizers)
         self._is_observed = False
         self._to_owners_only = False
+        self._are_with_owners = False  # the gradients of the last sync, if they have not been cleared since
         self._has_checked_graph = False
 
     @contextlib.contextmanager
@@ -81,9 +83,24 @@ class Shards:
         """Wait for any weights that are still in flight."""
         self._arrivals.settle()
 
+    def begin_batch(self, clears_gradients: bool) -> None:
+        """Lightning does not clear them if the first batch of an accumulation is None, and they are then added to."""
+        if not clears_gradients:
+            self._spread_gradients()
+        self._are_with_owners = False
+
+    def end_epoch(self) -> None:
+        """Its last hooks may look at weights and gradients. On shared memory, the latter stay with their owners."""
+        self.settle()
+        if not self._replica.shares_memory:
+            self._spread_gradients()
+
+    def end_forward(self) -> None:
+        self._arrivals.end_forward()
+
     def before_backward(self, loss: Tensor) -> None:
         """If no user code can look at the gradients, each is averaged for its owner alone."""
-        self._arrivals.before_backward()
+        self.end_forward()
         if self.tables and not self._has_checked_graph:
             self._has_checked_graph = True
             check_only_looked_up(loss, self.tables)
@@ -97,6 +114,7 @@ class Shards:
         self._replica.address_gradients_to(None)
         if self._replica.is_syncing:
             self._sharded.drop_foreign_gradients(self._optimizers()[0])
+            self._are_with_owners = True
 
     def share_overflow(self, flags: Mapping[torch.device, Tensor]) -> None:
         """A `GradScaler`'s flags, by which it skips a step. An overflow in one rank's rows must stop all."""
@@ -133,11 +151,21 @@ class Shards:
         if is_split and not all(map(is_torchs, self._optimizers())):
             check_identical(self._team, checksums_of(Inventory(self._replica.module).parameters), _SUSPECT)
 
+    def _spread_gradients(self) -> None:
+        if self._are_with_owners:
+            self._are_with_owners = False
+            parameters = [one for group in self._optimizers()[0].param_groups for one in group["params"]]
+            spread_gradients(self._team, parameters, self._owners())
+
     def _unowned(self) -> list[int]:
-        """Every rank gets the rows of such a table's gradient, which are far fewer bytes than its weights."""
+        """Every rank gets the rows of such a table's gradient, which are far fewer bytes than its weights.
+
+        Not so with `max_norm`: each rank's forward changes other rows, and only an owner's copy makes them alike again.
+        """
         parts = () if self._replica.shares_memory else self._replica.module.modules()
-        sparse = [id(part.weight) for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse]
-        return [*self.tables, *self._replica.row_tables(), *sparse]
+        tables = [part for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag)]
+        by_rows = {*self._replica.row_tables(), *(id(table.weight) for table in tables if table.sparse)}
+        return [*self.tables, *by_rows - {id(table.weight) for table in tables if table.max_norm is not None}]
 
     def _order_of_use(self) -> list[Tensor]:
         """The reverse of the order in which gradients arrive, on which the ranks have agreed."""

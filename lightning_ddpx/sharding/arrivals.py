@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_ddpx import _torch
 from lightning_ddpx.comm.reports import RankError
@@ -41,8 +42,14 @@ class Arrivals:
         order: Returns parameters in the order in which forward is likely to use them, the same on all ranks.
     """
 
-    def __init__(self, team: Team, model: nn.Module, order: Callable[[], Sequence[Tensor]]) -> None:
-        self._team, self._model, self._order = team, model, order
+    def __init__(
+        self,
+        team: Team,
+        model: nn.Module,
+        order: Callable[[], Sequence[Tensor]],
+        optimizers: Callable[[], Sequence[Optimizer]],
+    ) -> None:
+        self._team, self._model, self._order, self._optimizers = team, model, order, optimizers
         self._hook_owners: Sequence[object] | None = None
         self._ahead: deque[Delivery] = deque()
         self._pending: dict[int, Tensor] = {}  # by id: those whose wire has not tripped
@@ -79,10 +86,10 @@ class Arrivals:
             else:
                 self._rehearse(self._hook_owners)
             if self._pending:
-                self._wires = Tripwires(self._model, list(self._pending.values()), self._reach)
+                self._wires = Tripwires(self._model, self._optimizers(), list(self._pending.values()), self._reach)
 
-    def before_backward(self) -> None:
-        self._unseen = [one for key, one in self._in_rehearsal.items() if key in self._pending]
+    def end_forward(self) -> None:
+        self._unseen += [one for key, one in self._in_rehearsal.items() if key in self._pending]
         self._rehearsed.update(self._in_rehearsal)
         self.settle()
 

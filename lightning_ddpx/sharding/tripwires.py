@@ -1,16 +1,17 @@
 """Tells when any code, in any thread, reaches for certain parameters. No communication happens here.
 
-There are two ways to a parameter, and each has a wire. Through its module, it may then go anywhere, such as to an
-extension. Through a reference that was taken earlier, only torch's own functions and methods tell of it.
+There are three ways to a parameter, and each has a wire. Through its module or its optimizer, it may then go anywhere,
+such as to an extension. Through a reference that was taken earlier, only torch's operations and methods tell of it.
 """
 
 import weakref
 from collections import UserDict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from lightning_ddpx import _torch
 
@@ -55,7 +56,9 @@ def _parts_of(value: Any) -> Iterable[Any]:
 
 
 class Tripwires:
-    def __init__(self, model: nn.Module, parameters: Sequence[Tensor], trip: Trip) -> None:
+    def __init__(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], parameters: Sequence[Tensor], trip: Trip
+    ) -> None:
         self._parameters = parameters
         for parameter in parameters:
             _TRIPS[id(parameter)], parameter.__class__ = trip, _WiredParameter
@@ -65,6 +68,9 @@ class Tripwires:
             if type(table) is dict and not _TRIPS.keys().isdisjoint(map(id, table.values())):
                 self._tables.append((module, _WiredTable(table)))
                 _torch.set_own_parameters(*self._tables[-1])
+        self._groups = [(group, group["params"]) for optimizer in optimizers for group in optimizer.param_groups]
+        for group, members in self._groups:
+            group["params"] = _WiredList(members)
 
     @staticmethod
     def cut(parameters: Iterable[Tensor]) -> None:
@@ -78,6 +84,10 @@ class Tripwires:
         for module, table in self._tables:
             if _torch.own_parameters(module) is table:
                 _torch.set_own_parameters(module, table.data)
+        for group, members in self._groups:
+            if type(wired := group["params"]) is _WiredList:
+                members[:] = list.copy(wired)
+                group["params"] = members
 
 
 class _WiredParameter(nn.Parameter):
@@ -112,6 +122,28 @@ class _WiredTable(UserDict[str, Any]):
 
     def copy(self) -> Any:
         return dict(self)
+
+
+class _WiredList(list):
+    """Stands for the parameters of an optimizer's group."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.copy())
+
+    def __reversed__(self) -> Iterator[Any]:
+        return reversed(self.copy())
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.copy()[index]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return list, (self.copy(),)
+
+    def copy(self) -> list[Any]:
+        members = super().copy()
+        for member in members:
+            _trip(id(member))
+        return members
 
 
 def _trip(key: int) -> None:

@@ -3,11 +3,13 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_info
 from torch import nn
 from torch.optim import Optimizer
 
@@ -40,7 +42,18 @@ _SEEING_GRADIENTS = (
     "optimizer_step",
     "optimizer_zero_grad",
     "on_before_zero_grad",
+    "lr_scheduler_step",
     "on_train_batch_end",
+)
+# Likewise, of a subclass of the strategy or of a precision plugin.
+_PLUGINS_SEEING_GRADIENTS = (
+    "pre_backward",
+    "backward",
+    "post_backward",
+    "optimizer_step",
+    "clip_gradients",
+    "clip_grad_by_norm",
+    "clip_grad_by_value",
 )
 
 
@@ -90,8 +103,11 @@ class Run(Scope):
         self.model = trainer.model
         self.train(replica, lambda: trainer.optimizers, check_every)
         replica.warn_of_strays(trainer.optimizers)
-        is_observed = self._may_see_gradients()
-        self.enter_context(self.shards.splitting(shard_optimizer, is_observed, scaler is not None, self._hook_owners()))
+        observer = self._find_observer()
+        if observer and shard_optimizer and replica.has_peers:
+            rank_zero_info(f"ddpx: {observer} may read gradients, so every rank gets all, and a step sends more.")
+        splitting = self.shards.splitting(shard_optimizer, bool(observer), scaler is not None, self._hook_owners())
+        self.enter_context(splitting)
         self.enter_context(wrapped(plugin, "clip_grad_by_norm", self._clip_by_norm))
         self.enter_context(wrapped(plugin, "clip_grad_by_value", self._clip_by_value))
         if self.shards.tables:
@@ -121,10 +137,14 @@ class Run(Scope):
     def _hook_owners(self) -> list[object]:
         return [self.trainer.lightning_module, *self.trainer.callbacks]  # type: ignore[attr-defined]
 
-    def _may_see_gradients(self) -> bool:
-        if not self.trainer.lightning_module.automatic_optimization:
-            return True
-        return any(_is_users(owner, name) for owner in self._hook_owners() for name in _SEEING_GRADIENTS)
+    def _find_observer(self) -> str | None:
+        """The user's code that runs while gradients exist."""
+        trainer = self.trainer
+        if not trainer.lightning_module.automatic_optimization:
+            return "manual optimization"
+        plugins = trainer.strategy, trainer.precision_plugin
+        hooks = [*product(self._hook_owners(), _SEEING_GRADIENTS), *product(plugins, _PLUGINS_SEEING_GRADIENTS)]
+        return next((f"{type(owner).__name__}.{name}" for owner, name in hooks if _is_users(owner, name)), None)
 
     def _clip_by_norm(self, original: Callable, optimizer: Optimizer, max_norm: float) -> None:
         parameters = list(self.trainer.precision_plugin.main_params(optimizer))

@@ -11,6 +11,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.utils.checkpoint import checkpoint
 
 from lightning_ddpx import DistributedDataParallel, GradientSynchronizer, GradSyncStrategy
+from lightning_ddpx.comm.transports import gloo
 from lightning_ddpx.sync.wrapper import replica_of
 from tests.oracles import assert_same, gradients, randn
 from tests.ranks import rank
@@ -42,7 +43,8 @@ def watch_the_last_layer(backend, mode):
     """Whether the last layer's gradient is averaged while backward is held up in the first."""
     model, seen = network(rank()), []
     want = mean_gradients(network(), [0, 1])["4.bias"]
-    with wrapped(model, backend=backend, grad_sync=mode) as wrapper:
+    # Buckets as small as these would be added up only when they are waited for.
+    with mock.patch.object(gloo, "ONE_HOP_BYTES", 0), wrapped(model, backend=backend, grad_sync=mode) as wrapper:
         loss_of(wrapper, rank()).backward()
         bucket = next(
             one for one in replica_of(wrapper).reducer.buckets if any(p is model[4].bias for p in one.parameters)

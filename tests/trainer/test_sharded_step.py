@@ -1,9 +1,11 @@
 """What a step with a sharded optimizer sends, and how many rounds it takes."""
 
+import gc
 from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.plugins import Precision
 from torch import nn
 
 from lightning_ddpx.comm.groups import find_team
@@ -11,7 +13,7 @@ from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.transports.gloo import GlooTransport
 from tests.oracles import assert_same
 from tests.ranks import rank
-from tests.trainer.jobs import Regression, X, override, trainer
+from tests.trainer.jobs import Regression, Stream, X, override, trainer
 from tests.trainer.test_strategy import Gan, loader
 
 SHARDED = {"shard_optimizer": True}
@@ -35,6 +37,7 @@ class Text(Regression):
 
 def fit(size, strategy, kind, *arguments, path=None, save=None, **more):
     """The weights, and the last whole step's bytes and rounds."""
+    gc.collect()  # while an earlier test's table lives, no call is routine
     model, totals = kind(*arguments), []
 
     def note(*_):
@@ -153,3 +156,45 @@ def count_kept_gradients(backend, hooks):
 def test_only_the_owner_keeps_a_gradient_unless_a_hook_could_look(ranks, backend):
     assert sum(ranks(2).run(count_kept_gradients, backend, [])) == 4
     assert ranks(2).run(count_kept_gradients, backend, ["on_after_backward"]) == [4, 4]
+
+
+def fit_beside(case, strategy):
+    """On the same rows everywhere. Returns the weights, and what the hooks have read."""
+    model, read, more = Text("sparse" if case == "skips zero_grad" else None), [], {}
+    batches = [None if step == 2 and case == "skips zero_grad" else torch.arange(step, step + 2) for step in range(6)]
+
+    def norm():
+        return torch.stack([one.grad.norm() for one in model.parameters()]).norm()
+
+    class Scaling(Precision):
+        def post_backward(self, *arguments):
+            model.head.weight.grad.div_(norm())
+            return super().post_backward(*arguments)
+
+    if case == "skips zero_grad":
+        more = {"accumulate_grad_batches": 2}
+    elif case == "plugin":
+        more = {"plugins": Scaling()}
+    else:
+        override(model, on_train_epoch_end=lambda: read.append(norm()))
+    trainer(strategy, **more).fit(model, Stream(batches))
+    return model.state_dict(), read
+
+
+@pytest.mark.parametrize(
+    ("case", "backend"),
+    [("skips zero_grad", "shm"), ("skips zero_grad", "gloo"), ("plugin", "gloo"), ("epoch's end", "gloo")],
+)
+def test_gradients_that_outlive_their_step_are_whole(ranks, case, backend):
+    assert_same(ranks(2).run(fit_beside, case, SHARDED | {"backend": backend}), [fit_beside(case, "auto")] * 2, 1e-9)
+
+
+def fit_renormalizing():
+    model = Text("dense")
+    model.table.max_norm = 0.5
+    trainer(GLOO | SHARDED).fit(model, loader(2))
+    return model.table.weight.detach()[::1000]
+
+
+def test_a_table_with_max_norm_has_an_owner_and_so_stays_the_same_on_all_ranks(ranks):
+    assert torch.equal(*ranks(2).run(fit_renormalizing))

@@ -1,6 +1,7 @@
 """The rounds of a step, as docs/design.md counts them."""
 
 import contextlib
+import gc
 import time
 from unittest import mock
 
@@ -53,6 +54,7 @@ class Job(Validated):
 
 def name_rounds(job=None, strategy=None, counts=(STEPS, STEPS), hook="on_train_batch_end", **options):
     """Of the last step but one, since the ranks wait for the vote on an epoch's last batches."""
+    gc.collect()  # while an earlier test's table lives, no call is routine
     ends = []
     with noting_rounds() as names:
         note = LambdaCallback(**{hook: lambda *_: ends.append(len(names))})
@@ -113,6 +115,7 @@ def run_ahead(backend, folder):
         meet("forward", leader=True)
         meet("backward", leader=False)
 
+    gc.collect()
     model = Job()
     override(model, on_train_batch_end=lambda *_: meet("forward", leader=False))
     model.head.register_forward_hook(end_forward)

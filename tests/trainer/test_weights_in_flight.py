@@ -20,6 +20,7 @@ from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.sharding import weights
 from lightning_ddpx.sharding.tripwires import can_be_wired
+from lightning_ddpx.trainer import runs
 from tests.oracles import assert_same
 from tests.ranks import rank
 from tests.trainer.jobs import Validated, X, override, sgd, trainer
@@ -52,7 +53,13 @@ def slow_weights(delay=lambda: time.sleep(0.02 * rank())):
         share(self)
 
     torch.compiler.reset()  # an earlier test may have compiled something
-    with mock.patch.object(weights, "CHUNK_BYTES", 1), mock.patch.object(weights.SentWeights, "share", share_late):
+    # The scheduler's step is the earliest point at which a test can reach for weights, so it must not stop their delay.
+    observers = [hook for hook in runs._SEEING_GRADIENTS if hook != "lr_scheduler_step"]
+    with (
+        mock.patch.object(weights, "CHUNK_BYTES", 1),
+        mock.patch.object(weights.SentWeights, "share", share_late),
+        mock.patch.object(runs, "_SEEING_GRADIENTS", observers),
+    ):
         yield
 
 
@@ -108,6 +115,12 @@ def an_extension_through_the_modules(model):
 
 def an_extension_on_all_parameters(model):
     return lambda: blindly(total, list(model.parameters()))
+
+
+def constructors_through_the_optimizer(model):
+    """These do not ask their argument's class."""
+    (group,) = model.trainer.optimizers[0].param_groups
+    return lambda: total([nn.Parameter(group["params"][-3]), *map(torch.tensor, group["params"])])
 
 
 def an_extension_on_a_helpers_references(model):
@@ -232,6 +245,7 @@ LAZY = [
     references_in_a_list_of_another_kind,
     an_extension_through_the_modules,
     an_extension_on_all_parameters,
+    constructors_through_the_optimizer,
     a_transform,
     a_dispatch_mode,
     other_threads,

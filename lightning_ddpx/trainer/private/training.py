@@ -69,7 +69,7 @@ class EpochLoop(_TrainingEpochLoop):
         undo = contextlib.ExitStack()
         with undo, assigned(self, "until_epoch_ends", undo):
             super().run(data_fetcher)
-        self.scope.shards.settle()
+        self.scope.shards.end_epoch()
 
     def on_run_start(self, data_fetcher: Any) -> None:
         """After the hooks that start an epoch, which may change what a sampler draws."""
@@ -119,6 +119,7 @@ class AutomaticOptimization(_AutomaticOptimization):
 
     def run(self, optimizer: Optimizer, batch_idx: int, kwargs: OrderedDict) -> dict[str, Any]:
         is_first = batch_idx % self.trainer.accumulate_grad_batches == 0
+        self.scope.shards.begin_batch(clears_gradients=is_first)
         with assigned(self, "is_first_batch", is_first), self.scope.lockstep.optimization():
             outputs = super().run(optimizer, batch_idx, kwargs)
         return outputs if self.scope.lockstep.gave_loss else {}
@@ -132,6 +133,7 @@ class AutomaticOptimization(_AutomaticOptimization):
             nonlocal result
             output = call._call_strategy_hook(trainer, "training_step", *kwargs.values())
             trainer.strategy.post_training_step()
+            self.scope.shards.end_forward()  # before zero_grad reaches for every weight
             result = self.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)
             count = result.extra.get(counts.KEY)
             return Loss(result.closure_loss if count is None else output["loss"], count)
