@@ -15,7 +15,6 @@ LOWEST_LEARNED_TEMPERATURE = 0.01
 
 class PairLoss(nn.Module):
     logit_scale: Tensor
-    _has_log_sum = False  # whether it calls that of `Pairs`
 
     def __init__(self, temperature: float, learn_temperature: bool) -> None:
         super().__init__()
@@ -31,12 +30,18 @@ class PairLoss(nn.Module):
         self._limit = math.log(1 / min(temperature, LOWEST_LEARNED_TEMPERATURE)) if learn_temperature else math.inf
 
     @torch.compiler.disable
-    def _mean(self, local_sum: Callable[..., Tensor], views: tuple[Any, ...], *scalars: Tensor) -> Tensor:
-        """Calls `local_sum(pairs, scale, *scalars)`, and divides its sum over the ranks by the number of pairs."""
+    def _mean(
+        self, local_sum: Callable[..., Tensor], views: tuple[Any, ...], *scalars: Tensor, has_log_sum: bool = False
+    ) -> Tensor:
+        """Calls `local_sum(pairs, scale, *scalars)`, and divides its sum over the ranks by the number of pairs.
+
+        Args:
+            has_log_sum: Whether `local_sum` calls `pairs.log_sum`.
+        """
         pairs = Pairs(type(self).__name__, find_team(), (self.logit_scale, *scalars), *views)
         device = pairs.a.device
         # Half precision cannot hold logits of 100 to better than 0.25, so autocast is off. `pairs` has noted it.
-        with torch.autocast(device.type, enabled=False), pairs.answering_for_errors(self._has_log_sum):
+        with torch.autocast(device.type, enabled=False), pairs.answering_for_errors(has_log_sum):
             own = torch.stack(
                 [one.to(device, pairs.dtype) for one in (_Bounded.apply(self.logit_scale, self._limit), *scalars)]
             )

@@ -17,8 +17,6 @@ class ClipLoss(PairLoss):
         loss = ClipLoss()(image_embeddings, text_embeddings, groups=patient_ids)
     """
 
-    _has_log_sum = True
-
     def __init__(self, temperature: float = 0.07, learn_temperature: bool = True) -> None:
         super().__init__(temperature, learn_temperature)
 
@@ -27,7 +25,7 @@ class ClipLoss(PairLoss):
 
         `negatives`, of shape (..., width), are further wrong answers for every row of `a` on every rank.
         """
-        return self._mean(_local_sum, (a, b, groups, negatives))
+        return self._mean(_local_sum, (a, b, groups, negatives), has_log_sum=True)
 
 
 def _local_sum(pairs: Pairs, scale: Tensor) -> Tensor:

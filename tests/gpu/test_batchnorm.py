@@ -51,6 +51,12 @@ def test_it_adds_no_round_to_a_regular_step(gpus, twist):
         assert rounds == without == 3
 
 
+def test_its_rounds_return_once_a_rank_reads_a_synced_value_between_its_calls(gpus):
+    for weights, rounds, _ in gpus(2).run(test_routine.fit_normalized, "logs and reads", True, "cuda"):
+        assert_same(weights, test_routine.fit_normalized_alone())
+        assert rounds > 3
+
+
 def test_a_gradient_penalty_is_that_of_one_process(gpus):
     want = test_routine.train_with_a_penalty_alone()
     assert_same(gpus(2).run(test_routine.train_with_a_penalty, (3, 4), "cuda"), [want] * 2, 1e-7)

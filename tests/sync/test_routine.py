@@ -129,8 +129,9 @@ class Normalized(Regression):
         return None if self.is_twisted("returns None") else super().training_step(rows, index)
 
     def on_before_backward(self, loss):
-        if self.is_twisted("logs"):
+        if self.is_twisted("logs") or self.is_twisted("logs and reads"):
             self.log("lone", 7.0, sync_dist=True)
+        if self.is_twisted("logs and reads"):
             dict(self.trainer.callback_metrics)  # reading them must not send it either
 
     def is_twisted(self, twist):
@@ -179,11 +180,11 @@ def test_nor_does_it_under_accumulation(ranks):
     assert ranks(2).run(rounds_under_accumulation, True) == ranks(2).run(rounds_under_accumulation, False)
 
 
-@pytest.mark.parametrize("twist", ["returns None", "logs", "looks up"])
+@pytest.mark.parametrize("twist", ["returns None", "logs", "logs and reads", "looks up"])
 def test_one_rank_may_still_do_something_of_its_own(ranks, backend, twist):
     for weights, _, logged in ranks(2).run(fit_normalized, twist, backend=backend):
         assert_same(weights, fit_normalized_alone(twist))
-        assert logged == (7 if twist == "logs" else None)
+        assert logged == (7 if twist.startswith("logs") else None)
 
 
 def penalty_of(call, rows):
