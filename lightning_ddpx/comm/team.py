@@ -26,6 +26,7 @@ T = TypeVar("T")
 Listener = Callable[..., None]
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
+DEFAULT_GRACE_SECONDS = 25.0  # SLURM, Kubernetes and torchrun kill after 30
 _BACKEND: Call[str] = Call("choosing a backend", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
@@ -34,6 +35,7 @@ class Run(Protocol):
 
     backend: str
     timeout: float
+    grace_period: float
     device: torch.device
 
     @property

@@ -40,11 +40,13 @@ def resolve_bucket_size(bucket_size_mb: float, bucket_cap_mb: float | None) -> f
 
 
 def resolve_timeout(timeout: float | timedelta | None) -> float:
-    if timeout is None:
-        return DEFAULT_TIMEOUT_SECONDS
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    return DEFAULT_TIMEOUT_SECONDS if timeout is None else check_duration("timeout", timeout)
+
+
+def check_duration(name: str, value: float | timedelta) -> float:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf:
-        raise ValueError(f"timeout must be a positive number of seconds or a timedelta, not {timeout!r}.")
+        raise ValueError(f"{name} must be a positive number of seconds or a timedelta, not {value!r}.")
     return float(seconds)
 
 

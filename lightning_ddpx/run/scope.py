@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import default_team, world_team
-from lightning_ddpx.comm.team import DEFAULT_TIMEOUT_SECONDS, Solo, Team
+from lightning_ddpx.comm.team import DEFAULT_GRACE_SECONDS, DEFAULT_TIMEOUT_SECONDS, Solo, Team
 from lightning_ddpx.run.evenness import Evenness
 from lightning_ddpx.run.lockstep import Lockstep
 from lightning_ddpx.run.logs import SyncedLog, Write
@@ -42,6 +42,7 @@ class Scope(contextlib.ExitStack):
         super().__init__()
         self.team, self.device = team or Solo(), torch.device(device)
         self.backend, self.timeout = self.team.backend, DEFAULT_TIMEOUT_SECONDS
+        self.grace_period = DEFAULT_GRACE_SECONDS
         self.outer: Scope | None = None
         self.sigterm = Sigterm()
         self.log = SyncedLog(self.team, self.device, write_log)
@@ -69,9 +70,11 @@ class Scope(contextlib.ExitStack):
     def tell_news(self) -> None:
         self.log.send_late()
 
-    def open(self, backend: str, timeout: float, uneven: str = "auto") -> None:
+    def open(
+        self, backend: str, timeout: float, uneven: str = "auto", grace_period: float = DEFAULT_GRACE_SECONDS
+    ) -> None:
         """All ranks call it together."""
-        self.timeout = timeout
+        self.timeout, self.grace_period = timeout, grace_period
         if isinstance(outer := world_team().run, Scope):
             self.outer = outer
             outer.team.settle()

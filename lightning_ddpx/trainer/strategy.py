@@ -25,7 +25,7 @@ from lightning_ddpx.comm.groups import (
     renew_aborted_group,
     world_team,
 )
-from lightning_ddpx.comm.team import Solo, Team
+from lightning_ddpx.comm.team import DEFAULT_GRACE_SECONDS, Solo, Team
 from lightning_ddpx.data.lengths import agree_on_length
 from lightning_ddpx.run import collectives, options, processes
 from lightning_ddpx.run.evenness import TRAINING, Evenness, Need
@@ -61,6 +61,7 @@ class DDPXStrategy(StrategyBase):
             checked only at the end of a fit, and with None never.
         uneven: For steps in which the ranks' batches differ. "exact" never pads, "pad" deals and pads as `ddp` does,
             and "auto" pads only for code that counts on even ranks.
+        grace_period: How long the ranks get to stop after SIGTERM, in seconds or as a timedelta. Saving does not count.
 
     The other arguments are those of `DDPStrategy`.
     """
@@ -78,6 +79,7 @@ class DDPXStrategy(StrategyBase):
         *,
         check_replicas_every_n_steps: int | None = 0,
         uneven: Literal["auto", "exact", "pad"] = "auto",
+        grace_period: float | timedelta = DEFAULT_GRACE_SECONDS,
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         process_group_backend: str | None = None,
         bucket_cap_mb: float | None = None,
@@ -106,6 +108,7 @@ class DDPXStrategy(StrategyBase):
             "check_replicas_every_n_steps", check_replicas_every_n_steps
         )
         self.uneven = options.check_uneven(uneven)
+        self.grace_period = options.check_duration("grace_period", grace_period)
         self.resolved_backend: str | None = None  # known once a run has begun
         self._comm_hook = ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper
         self._need_in_training = Need.NOTHING  # in the last fit
@@ -154,7 +157,7 @@ class DDPXStrategy(StrategyBase):
         else:
             run = runs.Run(trainer, team)
             self._runs.append(run)
-            run.open(self.backend, self.timeout, self.uneven)
+            run.open(self.backend, self.timeout, self.uneven, self.grace_period)
             if run.task != TrainerFn.FITTING:
                 run.evenness.recall_training(self._need_in_training)
             run.compare_settings(self._settings)

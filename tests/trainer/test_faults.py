@@ -78,7 +78,7 @@ def test_a_sharded_job_saves_on_sigterm(tmp_path):
     ("number", "target", "settings"),
     [
         (signal.SIGTERM, 1, {}),
-        (signal.SIGTERM, 0, {"faults": {1: "stall"}}),
+        (signal.SIGTERM, 0, {"faults": {1: "stall"}, "strategy": {"grace_period": 3}}),
         (signal.SIGINT, 0, {"strategy": GLOO}),
         (signal.SIGINT, "launcher", {"strategy": FORK}),
         (signal.SIGTERM, "launcher", {"strategy": FORK}),

@@ -2,6 +2,7 @@
 
 import enum
 import logging
+import math
 import os
 import sys
 import time
@@ -34,7 +35,7 @@ log = logging.getLogger("lightning_ddpx")
 REPORT_SECONDS = 60.0  # a wait this long is reported, with the late rank's stack
 CHECK_SECONDS = 3.0  # how often a wait is checked for being a deadlock
 ANSWER_SECONDS = 2.0  # a living rank answers within this
-GRACE_SECONDS = 8.0  # what a busy rank gets to notice a fault, or to finish its step after SIGTERM
+GRACE_SECONDS = 8.0  # what a busy rank gets to notice a fault
 CLOSING_SECONDS = 3 * POLL_SECONDS  # how long rank 0 keeps the store, for the others to stop reading it
 
 STORE_IS_GONE = "rank 0, or the launcher that holds the job's store, has exited or was killed."
@@ -80,7 +81,7 @@ class Monitor:
 
         if self._is_its_turn(seconds - self._team.timeout):
             self._fail_in_stall(f"the timeout of {self._team.timeout:g} s has passed.", seconds)
-        if self._is_its_turn(min(seconds, self._seconds_since_sigterm()) - GRACE_SECONDS):
+        if self._is_its_turn(self._seconds_past_grace(seconds)):
             self._fail_in_stall("SIGTERM was received.", seconds)
         if seconds >= REPORT_SECONDS and not self._is_reported:
             self._is_reported = True
@@ -161,9 +162,11 @@ class Monitor:
     def _is_waiting(self) -> bool:
         return time.monotonic() - self._last_wait_time < 2 * ANSWER_SECONDS
 
-    def _seconds_since_sigterm(self) -> float:
+    def _seconds_past_grace(self, waited: float) -> float:
         run = self._team.run
-        return 0.0 if run is None or run.terminated_at is None else time.monotonic() - run.terminated_at
+        if run is None or run.terminated_at is None:
+            return -math.inf
+        return min(waited, time.monotonic() - run.terminated_at) - run.grace_period
 
     def _roll_call(self, skip: Iterable[int] = (), seconds: float = ANSWER_SECONDS) -> dict[int, Status]:
         return self._board.post(None, seconds, frozenset(skip))
