@@ -94,7 +94,7 @@ def stepper(size: int, logs: int) -> Callable[[], None]:
     scope.train(replica, list, lambda: None)
     batch, value = torch.ones(8, 1), torch.ones(())
     source: Any = SimpleNamespace(fetch=lambda: ((batch, 0, 0), False), shares=Shares([], "sequential", False, None))  # type: ignore[arg-type]
-    feed = TrainingFeed(team, scope.sigterm, scope.evenness, source, 0, bool)
+    feed = TrainingFeed(team, scope.signals, scope.evenness, source, 0, bool)
 
     def training_step() -> Any:
         for number in range(logs):

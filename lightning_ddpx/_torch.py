@@ -187,6 +187,19 @@ def forget_workers(loader: DataLoader) -> None:
     loader._iterator = None
 
 
+def has_workers(loader: DataLoader) -> bool:
+    """Persistent ones, which will serve its next pass."""
+    return loader._iterator is not None
+
+
+def send_first_batch_to(iterator: Any, worker: int) -> None:
+    """For an iterator whose sampler seemed empty when it was made. The other workers follow in their usual turns."""
+    for _ in range(worker):
+        next(iterator._worker_queue_idx_cycle)
+    for _ in range(iterator._prefetch_factor * iterator._num_workers):
+        iterator._try_put_index()
+
+
 # Process groups
 
 store_of = distributed_c10d._get_process_group_store

@@ -14,7 +14,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 
 from lightning_ddpx.cli.pictures import draw_curves
 from lightning_ddpx.cli.quiet import quieten
-from lightning_ddpx.meds.atomic import write_text
+from lightning_ddpx.run.atomic import write_text
 
 
 class RunFacts(Callback):

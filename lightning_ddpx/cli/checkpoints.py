@@ -8,8 +8,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from lightning_ddpx.cli.divergence import diverged_at
-from lightning_ddpx.meds.atomic import partial_path, publish, writing
 from lightning_ddpx.meds.checkpoint import describe_run
+from lightning_ddpx.run.atomic import partial_path, publish, writing
+from lightning_ddpx.trainer.checkpoints import can_replace
+from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 _WORK_PER_SAVE = 10  # an epoch's save waits until training has taken this many times as long as the last save
 
@@ -63,8 +65,11 @@ class LastCheckpoint(Checkpoint):
         if trainer.global_step == self._saved_step or diverged_at(trainer) is not None:
             return
         self._saved_step, start = trainer.global_step, time.monotonic()
-        with writing(self.path):
-            trainer.save_checkpoint(partial_path(self.path), weights_only=False)
-            if trainer.is_global_zero:
-                publish(self.path)
+        if isinstance(trainer.strategy, DDPXStrategy) and can_replace(trainer.strategy.checkpoint_io, self.path, None):
+            trainer.save_checkpoint(self.path, weights_only=False)
+        else:
+            with writing(self.path):
+                trainer.save_checkpoint(partial_path(self.path), weights_only=False)
+                if trainer.is_global_zero:
+                    publish(self.path)
         self._rest_until = start + (time.monotonic() - start) * (1 + _WORK_PER_SAVE)

@@ -10,8 +10,8 @@ from omegaconf import OmegaConf
 
 from lightning_ddpx.cli.config_files import leaves
 from lightning_ddpx.meds import write_synthetic_cohort
-from lightning_ddpx.meds.atomic import write_text
 from lightning_ddpx.meds.cache import cache_folder
+from lightning_ddpx.run.atomic import write_text
 
 _SYNTHETIC = "synthetic-v1"  # rename it when write_synthetic_cohort changes
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_ddpx.meds.atomic import replacing
+from lightning_ddpx.run.atomic import replacing
 
 _PANELS = {
     "Loss": {"train_loss": "train", "val_loss": "tuning"},

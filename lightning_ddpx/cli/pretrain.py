@@ -21,8 +21,8 @@ from lightning_ddpx.cli.exits import exit_if_terminated, exit_together, user_err
 from lightning_ddpx.cli.inputs import as_path, begin_output, list_outputs, seed
 from lightning_ddpx.cli.resume import check_changes, check_resumable
 from lightning_ddpx.meds import MEDSDataModule
-from lightning_ddpx.meds.atomic import write_text
 from lightning_ddpx.meds.checkpoint import read_checkpoint
+from lightning_ddpx.run.atomic import write_text
 
 SUMMARY = "summary.json"
 _FROM_CHECKPOINT = ("embeddings.parquet", "probe.json", "probe.png", "predictions")

@@ -9,8 +9,8 @@ from lightning_ddpx.cli.exits import user_errors
 from lightning_ddpx.cli.inputs import list_outputs
 from lightning_ddpx.cli.pictures import draw_comparison
 from lightning_ddpx.cli.settings import build, check_types
-from lightning_ddpx.meds.atomic import write_text
 from lightning_ddpx.meds.summaries import summarise_codes
+from lightning_ddpx.run.atomic import write_text
 
 FORMAT_VERSION = 1
 _OTHER_SPLIT = (

@@ -56,7 +56,12 @@ def gather_bytes(team: Team, call: Call[int], data: bytes) -> dict[int, bytes]:
 
 def collect_bytes(team: Team, call: Call[Any], data: bytes) -> list[bytes]:
     """Every rank's data on rank 0, and an empty list on the others."""
-    sizes = team.exchange(call, len(data)).values()
+    return receive_collected(team, team.exchange(call, len(data)), data)
+
+
+def receive_collected(team: Team, answers: Answers[int], data: bytes = b"") -> list[bytes]:
+    """Finish an announced collection. A rank that stands in has no data."""
+    sizes = [answers.facts.get(rank, 0) for rank in range(team.size)]
     counts = [[size] + [0] * (team.size - 1) for size in sizes]
     received = team.transport(torch.device("cpu")).all_to_all(from_bytes(data), counts)
     return [part.numpy().tobytes() for part in received.split(sizes)] if team.rank == 0 else []

@@ -35,8 +35,10 @@ class Run(Protocol):
 
     backend: str
     timeout: float
-    grace_period: float
     device: torch.device
+
+    @property
+    def grace_period(self) -> float: ...
 
     @property
     def terminated_at(self) -> float | None: ...

@@ -3,14 +3,12 @@
 import contextlib
 import copy
 import pickle
-import random
 from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import RandomSampler, SequentialSampler
 
@@ -20,6 +18,7 @@ from lightning_ddpx.comm.objects import broadcast_bytes
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.dealing import as_plain, digest
 from lightning_ddpx.data.lengths import length_of
+from lightning_ddpx.data.randomness import RandomState
 
 _ORDER: Call[Any] = Call("drawing an order", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 ORDERS_DIFFER = (
@@ -40,7 +39,7 @@ class Order:
         self.name = type(source).__name__
         self._is_torchs = type(source) in (SequentialSampler, RandomSampler)  # then the seed settles all but the length
         self._chunk, self._is_agreed = chunk, False
-        self._random_state = _seeded_state(seed)
+        self._random_state = RandomState.seeded(seed)
         self._generators = [
             (part, torch.Generator().manual_seed(seed % 2**64))
             for part in layers(source)
@@ -115,13 +114,13 @@ class Order:
     @contextlib.contextmanager
     def _drawing(self) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            undo.callback(_set_random_state, _get_random_state())
+            undo.callback(RandomState.current().restore)
             for part, generator in self._generators:
                 undo.callback(setattr, part, "generator", part.generator)
                 part.generator = generator
-            _set_random_state(self._random_state)
+            self._random_state.restore()
             yield
-            self._random_state = _get_random_state()
+            self._random_state = RandomState.current()
 
 
 def layers(sampler: Any) -> list[Any]:
@@ -133,22 +132,6 @@ def layers(sampler: Any) -> list[Any]:
 def _snapshot(item: Any) -> Any:
     """A batch sampler may fill one list again and again."""
     return item.clone() if isinstance(item, torch.Tensor) else copy.copy(item)
-
-
-def _seeded_state(seed: int) -> tuple:
-    torchs = torch.Generator().manual_seed(seed % 2**64)
-    return random.Random(seed).getstate(), np.random.RandomState(seed % 2**32).get_state(), torchs.get_state()
-
-
-def _get_random_state() -> tuple:
-    return random.getstate(), np.random.get_state(), torch.get_rng_state()
-
-
-def _set_random_state(state: tuple) -> None:
-    pythons, numpys, torchs = state
-    random.setstate(pythons)
-    np.random.set_state(numpys)
-    torch.set_rng_state(torchs)
 
 
 def _flatten(order: list[Any]) -> Iterator[Any]:

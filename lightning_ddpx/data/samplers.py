@@ -1,7 +1,7 @@
 """The samplers that take the place of a user's."""
 
 from collections.abc import Iterator
-from itertools import chain, count
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,14 +15,14 @@ from torch.utils.data import (
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
-from lightning_ddpx.data.dealing import Deal, Hand, Rule, deal_cycle
+from lightning_ddpx.data.dealing import Hand, Rule
 from lightning_ddpx.data.lengths import length_of
 from lightning_ddpx.data.orders import Order, layers
+from lightning_ddpx.data.passes import Dealt, Pass, Remainder
 
 _SEED: Call[int] = Call("sharing out a loader", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _RANDOM = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 _WITHOUT_NEIGHBOURS = (SequentialSampler, range, *_RANDOM)
-_STEPS_COMPARED_AHEAD = 2
 
 
 class ShardSampler(DistributedSampler):
@@ -36,7 +36,8 @@ class ShardSampler(DistributedSampler):
     """
 
     _is_training: bool
-    _pass: "_Pass | None"
+    _pass: Pass | None
+    _last_pass: Pass | None
 
     def __init__(
         self, source: Any, dataset: Any, seed: int | None, epoch: int, *, yields_batches: bool, is_training: bool
@@ -59,6 +60,7 @@ class ShardSampler(DistributedSampler):
             _was_read=False,  # since the last pass
             _is_training=is_training,
             _pass=None,
+            _last_pass=None,  # it outlasts its epoch
         )
         self.set_epoch(epoch)
 
@@ -81,7 +83,7 @@ class ShardSampler(DistributedSampler):
         """It involves no other rank, since user code may read a loader at any time."""
         self._was_read = self.was_ever_read = True
         if self._pass is None or not self._pass.is_agreed:
-            self._pass = self._draw()
+            self._pass = self._last_pass = self._draw()
         yield from (self._draw() if self._pass.deal.has_forgotten else self._pass).batches()
 
     # For the loops
@@ -90,7 +92,7 @@ class ShardSampler(DistributedSampler):
         """All ranks call it together. Returns whether the order has changed, under an iterator that may have begun."""
         earlier = self._pass
         mine = earlier if keeps_draw and earlier is not None and not earlier.is_agreed else self._draw()
-        self._pass = mine
+        self._pass = self._last_pass = mine
         return mine.agree() or (mine is not earlier and self._was_read)
 
     def cycle(self, may_shrink: bool) -> None:
@@ -118,6 +120,22 @@ class ShardSampler(DistributedSampler):
         size, drop_last = (1, False) if self.batcher is None else (self.batcher.batch_size, self.batcher.drop_last)
         is_strided = type(self.source) in _WITHOUT_NEIGHBOURS or not self._is_training
         return Rule(self.rank, self.num_replicas, size, is_strided, drop_last)
+
+    # For checkpoints
+
+    def dealt_after(self, steps: int) -> Dealt:
+        """With the steps counted from where the last pass began."""
+        return Dealt(self.seed) if self._last_pass is None else self._last_pass.dealt_after(steps, self.seed)
+
+    def go_on(self, dealt: Dealt, repeats: bool) -> Remainder | None:
+        """Have this epoch's pass deal what an earlier run has left of it. None if the order is not the same."""
+        if self._pass is None or not self._pass.is_agreed:  # one process alone starts no passes otherwise
+            self.start_pass(keeps_draw=False)
+        return self._started_pass().go_on(dealt, repeats)
+
+    def number_next_step(self, step: int) -> None:
+        if self._pass is not None:
+            self._pass.number_next_step(step)
 
     # Attributes
 
@@ -160,7 +178,7 @@ class ShardSampler(DistributedSampler):
             vars(self)[name] = value
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pass": None}
+        return vars(self) | {"_pass": None, "_last_pass": None}
 
     def _holder_of(self, name: str) -> Any:
         # Special names and a state would make this pass for something else, with copy and stateful loaders.
@@ -174,56 +192,15 @@ class ShardSampler(DistributedSampler):
             raise TypeError(f"{type(self.source).__name__} has no length.")
         return length
 
-    def _draw(self) -> "_Pass":
+    def _draw(self) -> Pass:
         order = Order(self.source, self.seed + self.epoch, self.rule.items_per_step)
         # A batch sampler may follow the training from step to step. Rows are listed at once, as under ddp.
         is_lazy = self.yields_batches or order.length is None
-        return _Pass(order, self.rule, is_lazy, keeps_all=not (is_lazy and self._is_training))
+        return Pass(order, self.rule, is_lazy, keeps_all=not (is_lazy and self._is_training))
 
-    def _started_pass(self) -> "_Pass":
+    def _started_pass(self) -> Pass:
         assert self._pass is not None
         return self._pass
-
-
-class _Pass:
-    """One order, and its deal."""
-
-    def __init__(self, order: Order, rule: Rule, is_lazy: bool, keeps_all: bool) -> None:
-        self.order, self.is_agreed = order, False
-        self._rule, self._is_lazy, self._keeps_all = rule, is_lazy, keeps_all
-        self._cycled: list[Hand] | None = None
-        self._may_shrink = False
-        self._turns = count()
-        self._compared = _STEPS_COMPARED_AHEAD * rule.items_per_step if is_lazy else None
-        order.draw_ahead(self._compared)
-        self.deal = self._new_deal()
-
-    def agree(self) -> bool:
-        has_changed = self.order.agree(find_team(), self._compared)
-        if has_changed:
-            self.deal = self._new_deal()
-        self.is_agreed = True
-        return has_changed
-
-    def cycle(self, may_shrink: bool) -> None:
-        self.order.draw_ahead()
-        self._may_shrink = may_shrink
-        self._cycled = deal_cycle(self.order.head, self._rule, 0, may_shrink)
-
-    def hand(self, step: int) -> Hand | None:
-        if self._cycled:
-            return self._cycled[step % len(self._cycled)]
-        return self.deal.hand(step)
-
-    def batches(self) -> Iterator[Any]:
-        if self._cycled is None:
-            return iter(self.deal)
-        return (hand.batch for hand in deal_cycle(self.order.head, self._rule, next(self._turns), self._may_shrink))
-
-    def _new_deal(self) -> Deal:
-        return Deal(
-            iter(self.order), self._rule, self.order.length, is_checked=self._is_lazy, keeps_all=self._keeps_all
-        )
 
 
 class UnpaddedSampler(DistributedSampler):

@@ -140,6 +140,11 @@ def replace(original: Any, **changes: Any) -> Any:
     return changed
 
 
+def index_sampler(loader: DataLoader) -> Any:
+    """The one that yields an item for each batch."""
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
 def distributed_sampler(loader: object) -> DistributedSampler | None:
     if not isinstance(loader, DataLoader):
         return None

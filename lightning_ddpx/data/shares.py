@@ -11,7 +11,7 @@ from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.data.dealing import Hand
 from lightning_ddpx.data.lengths import check_none_is_empty, claim_length, length_of, longest, own_loader
 from lightning_ddpx.data.samplers import ShardSampler, UnpaddedSampler
-from lightning_ddpx.data.sharding import Rebuild, allow_smaller_batches, distributed_sampler, load_batch
+from lightning_ddpx.data.sharding import Rebuild, allow_smaller_batches, distributed_sampler, index_sampler, load_batch
 
 _REBATCHES: Call[bool] = Call("comparing a loader with its sampler", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
@@ -85,7 +85,7 @@ class Shares:
         for number in list(self._samplers):
             loader = self._loaders[number]
             if type(loader).__len__ is not DataLoader.__len__:
-                planned = length_of(loader.sampler if loader.batch_sampler is None else loader.batch_sampler)
+                planned = length_of(index_sampler(loader))
                 if any(find_team().exchange(_REBATCHES, planned not in (None, length_of(loader))).values()):
                     del self._samplers[number]
 

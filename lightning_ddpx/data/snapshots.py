@@ -17,20 +17,20 @@ _COMPARED_ELEMENTS = 4096
 class Snapshot:
     def __init__(self, batch: Any) -> None:
         self._batch = batch
-        self._parts = list(_parts_of(batch, _DEPTH))  # held, so that no other object gets their ids
+        self._parts = list(parts_of(batch, _DEPTH))  # held, so that no other object gets their ids
         self._marks = list(map(_mark, self._parts))
 
     def has_changed(self) -> bool:
-        return list(map(_mark, _parts_of(self._batch, _DEPTH))) != self._marks
+        return list(map(_mark, parts_of(self._batch, _DEPTH))) != self._marks
 
 
-def _parts_of(value: Any, depth: int) -> Iterator[Any]:
+def parts_of(value: Any, depth: int) -> Iterator[Any]:
     yield value
     if depth == 0 or isinstance(value, Tensor | type):
         return
     inner = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
     for part in islice(inner.values() if isinstance(inner, Mapping) else inner, _WIDTH):
-        yield from _parts_of(part, depth - 1)
+        yield from parts_of(part, depth - 1)
 
 
 def _mark(value: Any) -> tuple[int, Any]:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from lightning_ddpx.meds.atomic import flush
 from lightning_ddpx.meds.prepare import COLUMNS, prepare
 from lightning_ddpx.meds.reader import find_shards, find_splits_file
 from lightning_ddpx.meds.subjects import SPLITS
 from lightning_ddpx.meds.vocabulary import Vocabulary
+from lightning_ddpx.run.atomic import flush
 
 FORMAT_VERSION = 2
 """Raise it whenever `prepare` would write anything else for the same files."""

@@ -12,10 +12,11 @@ from lightning_ddpx.meds.cache import EventStore, open_store
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.cohort import Cohort
 from lightning_ddpx.meds.pairs import GlobalBatchSampler, PairDataset
-from lightning_ddpx.meds.position import AlignCounters, next_batch
+from lightning_ddpx.meds.position import OlderPosition
 from lightning_ddpx.meds.subjects import SPLITS
 from lightning_ddpx.meds.views import RandomCut, Views
 from lightning_ddpx.meds.vocabulary import Vocabulary
+from lightning_ddpx.trainer.bookmarks import KeepBookmark, position_of
 
 
 class MEDSDataModule(LightningDataModule):
@@ -62,7 +63,6 @@ class MEDSDataModule(LightningDataModule):
         self.counts: dict[str, dict[str, int]] = {}
         self._pairs: dict[str, PairDataset] = {}
         self._unsaid: list[str] = []
-        self._start = (0, 0)
         store = open_store(root, cache_dir)
         self.train_digest = store.train_digest()
         self.vocabulary = store.fit_vocabulary() if vocabulary is None else vocabulary
@@ -75,7 +75,8 @@ class MEDSDataModule(LightningDataModule):
             )
         if self.trainer is not None and stage == "fit":
             callbacks = self.trainer.callbacks  # type: ignore[attr-defined]
-            callbacks[:] = [AlignCounters(self), *(one for one in callbacks if not isinstance(one, AlignCounters))]
+            others = [one for one in callbacks if not isinstance(one, OlderPosition | KeepBookmark)]
+            callbacks[:] = [OlderPosition(self), KeepBookmark(), *others]
         while self._unsaid:
             rank_zero_info(self._unsaid.pop(0))
 
@@ -90,10 +91,10 @@ class MEDSDataModule(LightningDataModule):
         return self._loader("held_out")
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the next training batch lies. Lightning restores its own counters only after workers have begun."""
-        if self.trainer is None:
+        """Where the next training batch lies."""
+        if self.trainer is None or (position := position_of(self.trainer)) is None:
             return {}
-        epoch, step = next_batch(self.trainer)
+        epoch, step = (position.epoch + 1, 0) if position.step and position.is_last else (position.epoch, position.step)
         return {"epoch": epoch, "step": step, "batch_size": self.batch_size}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -104,10 +105,6 @@ class MEDSDataModule(LightningDataModule):
                 f"The checkpoint stopped within an epoch at batch_size={state_dict['batch_size']}, "
                 f"so it cannot resume at batch_size={self.batch_size}."
             )
-        self._start = (state_dict["epoch"], state_dict["step"])
-
-    def teardown(self, stage: str) -> None:
-        self._start = (0, 0)
 
     def _read(self, store: EventStore, views: Views) -> None:
         cohort, self._split_source = Cohort(store, self.vocabulary), store.split_source
@@ -142,7 +139,6 @@ class MEDSDataModule(LightningDataModule):
 
     def _loader(self, split: str) -> DataLoader:
         trainer, training = self.trainer, split == "train"
-        start = self._start if training else (0, 0)
         sampler = GlobalBatchSampler(
             len(self._pairs[split]),
             self.batch_size,
@@ -150,10 +146,8 @@ class MEDSDataModule(LightningDataModule):
             world_size=trainer.world_size if trainer else 1,
             seed=self.seed,
             training=training,
-            start=start,
         )
-        # A second fit on the same Trainer has no checkpoint to say where it is.
-        sampler.set_epoch(max(start[0], trainer.current_epoch if trainer else 0))
+        sampler.set_epoch(trainer.current_epoch if trainer else 0)  # Lightning makes the first iterator before it does
         return DataLoader(
             self._pairs[split],
             batch_size=None,

@@ -12,8 +12,8 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_ddpx.meds.atomic import replacing
 from lightning_ddpx.meds.windows import LabelWindows
+from lightning_ddpx.run.atomic import replacing
 from lightning_ddpx.trainer.predictions import predict_in_order
 
 FORMAT_VERSION = 1

@@ -67,7 +67,6 @@ class GlobalBatchSampler(DistributedSampler[list[Key]]):
     It is a `DistributedSampler` so that no strategy shards it again.
 
     Args:
-        start: The epoch and step to begin with, when a run resumes.
         training: If False, every epoch has the same batches and views.
     """
 
@@ -80,12 +79,9 @@ class GlobalBatchSampler(DistributedSampler[list[Key]]):
         world_size: int,
         seed: int,
         training: bool,
-        start: tuple[int, int] = (0, 0),
     ) -> None:
         super().__init__(range(size), num_replicas=world_size, rank=rank, seed=seed)  # type: ignore[arg-type]
-        self.size, self.batch_size, self.training, self.start = size, batch_size, training, start
-        # Lightning makes the first iterator before it first calls set_epoch.
-        self.epoch = start[0]
+        self.size, self.batch_size, self.training = size, batch_size, training
 
     def __len__(self) -> int:
         return math.ceil(self.size / self.batch_size)
@@ -94,8 +90,7 @@ class GlobalBatchSampler(DistributedSampler[list[Key]]):
         epoch = self.epoch if self.training else 0
         # Evaluation is shuffled too, once: neighbouring ids often share a site or a year, and would skew the loss.
         order = np.random.default_rng([self.seed, _ORDER_STREAM, epoch]).permutation(self.size)
-        first_step = self.start[1] if epoch == self.start[0] else 0
-        return (self._share(order, epoch, step) for step in range(first_step, len(self)))
+        return (self._share(order, epoch, step) for step in range(len(self)))
 
     def _share(self, order: np.ndarray, epoch: int, step: int) -> list[Key]:
         batch = order[step * self.batch_size : (step + 1) * self.batch_size]

@@ -12,9 +12,9 @@ from sklearn.metrics import roc_auc_score  # type: ignore[import-untyped]
 from sklearn.preprocessing import StandardScaler  # type: ignore[import-untyped]
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-from lightning_ddpx.meds.atomic import replacing
 from lightning_ddpx.meds.bootstrap import METRICS, resampled_scores, with_interval
 from lightning_ddpx.meds.checks import check_integer
+from lightning_ddpx.run.atomic import replacing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ that would abort, hang or mix in wrong rows ends in an error on every rank.
 import contextlib
 import enum
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,9 +100,13 @@ class Evenness:
             return Need.NOTHING
         return self._needs.get(stage, Need.NOTHING)
 
-    def recall_training(self, need: Need) -> None:
-        """For a run that only evaluates, after a fit."""
-        self._needs[TRAINING] = need
+    @property
+    def needs(self) -> dict[str, int]:
+        return {stage: int(need) for stage, need in self._needs.items()}
+
+    def recall(self, needs: Mapping[str, int]) -> None:
+        """What an earlier run has seen: the fit that this one resumes, or evaluates."""
+        self._needs |= {stage: Need(need) for stage, need in needs.items()}
 
     def begin_step(self, shape: Shape) -> None:
         self._step = self._last = shape

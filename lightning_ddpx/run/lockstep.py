@@ -24,7 +24,7 @@ from lightning_ddpx.run.feeds.training import TrainingFeed
 from lightning_ddpx.run.feeds.turns import Turn
 from lightning_ddpx.run.logs import SyncedLog
 from lightning_ddpx.run.metrics import Metrics
-from lightning_ddpx.run.signals import Sigterm
+from lightning_ddpx.run.signals import Signals
 from lightning_ddpx.sync.batchnorm import keeping_statistics, synchronized_statistics
 from lightning_ddpx.sync.replica import Replica
 
@@ -40,7 +40,7 @@ class _Outcome(NamedTuple):
     averaged_over: Told = None
 
 
-_START: Call[bool] = Call("starting a training step", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_START: Call[int] = Call("starting a training step", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _TRAINED = Call("the end of training_step", filler=Filler.LEFT_OUT, idle=Idle.MUST_CALL, facts=_Outcome)
 _EVALUATED = Call("the end of an evaluation step", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_Outcome)
 _NEEDED: Call[set[Mark]] = Call("a step with no loss on some ranks", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
@@ -52,12 +52,12 @@ class Lockstep:
     """The only writer of what `team.step` returns."""
 
     def __init__(
-        self, team: Team, device: torch.device, log: SyncedLog, metrics: Metrics, sigterm: Sigterm, evenness: Evenness
+        self, team: Team, device: torch.device, log: SyncedLog, metrics: Metrics, signals: Signals, evenness: Evenness
     ) -> None:
         self.replica = Replica(nn.Module(), Solo())  # until there is a model to train
         self.gave_loss = True  # whether this rank's last training step returned one
         self._team, self._device = team, device
-        self._log, self._metrics, self._sigterm, self._evenness = log, metrics, sigterm, evenness
+        self._log, self._metrics, self._signals, self._evenness = log, metrics, signals, evenness
         self._mean = RunningMean(team, device)
         self._weighed_loss: Tensor | None = None  # of the last step, if it came with a count
         self._regular = StepState.regular(team.size)
@@ -106,8 +106,7 @@ class Lockstep:
 
     def vote_again(self, turn: Turn) -> None:
         """For a step that fetches for itself, if the last one has left its batch."""
-        if any(self._team.exchange(_START, self._sigterm.is_pending).values()):
-            raise self._sigterm.stop()
+        self._signals.act(self._team.exchange(_START, self._signals.vote(between_batches=True)).values())
         self._begin_training(turn)
 
     @contextlib.contextmanager

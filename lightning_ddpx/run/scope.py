@@ -16,10 +16,10 @@ from lightning_ddpx.run.metrics import Metrics
 from lightning_ddpx.run.processes import describe_failure
 from lightning_ddpx.run.replicas import Replicas
 from lightning_ddpx.run.shards import Shards
-from lightning_ddpx.run.signals import Sigterm
+from lightning_ddpx.run.signals import Signals, Wish
 from lightning_ddpx.sync.replica import Replica
 
-_END: Call[None] = Call("the end of the run", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_END: Call[int] = Call("the end of the run", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 class Scope(contextlib.ExitStack):
@@ -42,13 +42,12 @@ class Scope(contextlib.ExitStack):
         super().__init__()
         self.team, self.device = team or Solo(), torch.device(device)
         self.backend, self.timeout = self.team.backend, DEFAULT_TIMEOUT_SECONDS
-        self.grace_period = DEFAULT_GRACE_SECONDS
         self.outer: Scope | None = None
-        self.sigterm = Sigterm()
+        self.signals = Signals()
         self.log = SyncedLog(self.team, self.device, write_log)
         self.metrics = Metrics(self.team, metric_owners)
         self.evenness = Evenness(self.team)
-        self.lockstep = Lockstep(self.team, self.device, self.log, self.metrics, self.sigterm, self.evenness)
+        self.lockstep = Lockstep(self.team, self.device, self.log, self.metrics, self.signals, self.evenness)
         self.shards = Shards(self.replica, self.device, list)
         self.replicas = Replicas(self.team, self.replica.module, lambda: None)
 
@@ -57,15 +56,19 @@ class Scope(contextlib.ExitStack):
         return self.lockstep.replica
 
     @property
+    def grace_period(self) -> float:
+        return self.signals.grace_period
+
+    @property
     def terminated_at(self) -> float | None:
-        return self.sigterm.received_at
+        return self.signals.terminated_at
 
     @property
     def allows_routine(self) -> bool:
         return not self.log.is_read_between_calls
 
     def hear_of_sigterm(self) -> None:
-        self.sigterm.hear()
+        self.signals.hear(Wish.STOP)
 
     def tell_news(self) -> None:
         self.log.send_late()
@@ -74,7 +77,7 @@ class Scope(contextlib.ExitStack):
         self, backend: str, timeout: float, uneven: str = "auto", grace_period: float = DEFAULT_GRACE_SECONDS
     ) -> None:
         """All ranks call it together."""
-        self.timeout, self.grace_period = timeout, grace_period
+        self.timeout, self.signals.grace_period = timeout, grace_period
         if isinstance(outer := world_team().run, Scope):
             self.outer = outer
             outer.team.settle()
@@ -110,9 +113,12 @@ class Scope(contextlib.ExitStack):
         if (monitor := self.team.monitor) is not None:
             monitor.outlive_rank_zero()
 
+    def await_others(self) -> None:
+        """Until all ranks are here, one may still ask something of this run. It is also the last vote on signals."""
+        self.signals.act(self.team.exchange(_END, self.signals.vote()).values())
+
     def finish(self) -> None:
-        """Until all ranks are here, one may still ask something of this run."""
-        self.team.exchange(_END)
+        """After `await_others`."""
         self.close()
         if self.outer is None:
             self.evenness.outlast_run()

@@ -203,6 +203,11 @@ class Replica:
         if self._buffers is not None:
             self._buffers.source = rank
 
+    @property
+    def buffers_source(self) -> int | None:
+        """The rank whose buffers all will get. None if each keeps its own."""
+        return None if self._buffers is None else self._buffers.source
+
     def share_buffers(self) -> None:
         if self._buffers is not None:
             self._buffers.share()

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from lightning_ddpx._torch import tree_map_only
 from lightning_ddpx.comm.watchdog.aborting import Abort
+from lightning_ddpx.run.atomic import replacing
 from lightning_ddpx.run.patches import wrapped
 from lightning_ddpx.run.shards import Shards
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
@@ -36,8 +38,13 @@ def save_together(run: "Run", shard_optimizer: bool, save: Callable[..., None], 
     """Takes the place of `Trainer.save_checkpoint`."""
     if not run.has_failed:
         run.shards.check_replicas()
-        with whole_tables_only_if(run.trainer.is_global_zero):  # callbacks call state_dict too
-            save(*args, **kwargs)
+        try:
+            with whole_tables_only_if(run.trainer.is_global_zero):  # callbacks call state_dict too
+                save(*args, **kwargs)
+        except Exception as failure:
+            if run.trainer.interrupted:  # after SIGTERM. From `on_exception`, no error reaches the strategy
+                run.announce(failure)
+            raise
         return
 
     if (error := sys.exc_info()[1]) is not None:
@@ -54,6 +61,16 @@ def save_together(run: "Run", shard_optimizer: bool, save: Callable[..., None], 
         rank_zero_warn("NCCL was aborted, so the last step may have damaged this checkpoint's batch norm statistics.")
     save(*args, **kwargs)
     run.outlive_rank_zero()
+
+
+def can_replace(checkpoint_io: object, path: Any, storage_options: Any) -> bool:
+    return type(checkpoint_io) is TorchCheckpointIO and storage_options is None and "://" not in str(path)
+
+
+def replace(checkpoint: dict[str, Any], path: Any) -> None:
+    """Lightning writes to the folder for temporary files, and copies from there if that is on another disk."""
+    with replacing(Path(path).expanduser()) as file:
+        torch.save(checkpoint, file)
 
 
 def map_checkpoint(path: Any, weights_only: bool | None) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lightning_ddpx._torch import IGNORED_BY_DDP, UNSCALE_METHOD
+from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.run.monitors import stepping_together
 from lightning_ddpx.run.patches import assigned, wrapped
@@ -23,13 +24,14 @@ from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_
 from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, sharded_names
 from lightning_ddpx.sync.replica import Replica
+from lightning_ddpx.trainer.bookmarks import keeping_bookmark, note_end
 from lightning_ddpx.trainer.checkpoints import save_together
 from lightning_ddpx.trainer.private.books import Books
 from lightning_ddpx.trainer.private.compat import after_gradient_hooks
 from lightning_ddpx.trainer.private.evaluation import extend_evaluation
 from lightning_ddpx.trainer.private.loaders import extend_loaders, shares_out_loaders
 from lightning_ddpx.trainer.private.results import extend_logging
-from lightning_ddpx.trainer.private.signals import extend_signals, mark_terminated
+from lightning_ddpx.trainer.private.signals import handling_signals, mark_terminated, stopping_for_sigterm
 from lightning_ddpx.trainer.private.training import extend_optimization, extend_training
 
 # The hooks that run while gradients exist, or that decide when they are cleared.
@@ -71,6 +73,15 @@ class Run(Scope):
         """SIGTERM is no failure: it stops all ranks at the same batch."""
         return self.trainer.interrupted and not self.trainer.received_sigterm
 
+    def handle_signals(self) -> None:
+        self.enter_context(handling_signals(self, self.trainer))
+
+    def attend_to_signals_alone(self) -> None:
+        """One process has no votes. Lightning's loop stops it after a training batch, but not in an evaluation."""
+        if self.team.size == 1 and self.signals.is_pending:
+            with stopping_for_sigterm(self.trainer):
+                self.signals.act([self.signals.vote()])
+
     def compare_settings(self, strategys: dict[str, Any]) -> None:
         """With the Trainer's own that would change gradients or shares in silence."""
         trainer = self.trainer
@@ -87,12 +98,15 @@ class Run(Scope):
             trainer.precision_plugin.convert_module(trainer.lightning_module)
         extend_loaders(self, trainer)
         extend_optimization(self, trainer)
+        if self.task == TrainerFn.FITTING:  # below the loops that vote, since they take up where it has put the loaders
+            bookmark = keeping_bookmark(trainer, self.team, self.evenness, lambda: self.replica.buffers_source)
+            marks = self.enter_context(bookmark)
+            self.signals.has_gradients = lambda: marks.has_gradients
         if self.team.size == 1:
             return
         extend_training(self, trainer, after_step=lambda: self.replicas.after_step(trainer.global_step))
         extend_evaluation(self, trainer)
         extend_logging(self, trainer, self._books)
-        extend_signals(self, trainer)
         self.enter_context(wrapped(trainer, "save_checkpoint", partial(save_together, self, shard_optimizer)))
         shard_tables(trainer.lightning_module)  # before callbacks copy the model
 
@@ -126,13 +140,27 @@ class Run(Scope):
             self.enter_context(stepping_together([*schedulers, *held]))
 
     def end(self) -> None:
-        if self.trainer.received_sigterm and isinstance(self.outer, Run):  # it stops that run too, and is no failure
-            self.outer.sigterm.stop()
-            mark_terminated(self.outer.trainer)
-        if self.trainer.interrupted:
+        """It raises for a SIGTERM that no vote has told of yet, and is called again once the callbacks have saved."""
+        trainer = self.trainer
+        if not trainer.interrupted:
+            with stopping_for_sigterm(trainer):
+                self.await_others()
+        elif trainer.received_sigterm:
+            self._wind_up_after_sigterm()
+        if self.task == TrainerFn.FITTING:
+            note_end(trainer, is_together=not trainer.interrupted)
+        if trainer.interrupted:
             self.abandon()
         else:
             self.finish()
+
+    def _wind_up_after_sigterm(self) -> None:
+        if isinstance(self.outer, Run):  # it stops that run too, and is no failure
+            self.outer.signals.stop()
+            mark_terminated(self.outer.trainer)
+        self.signals.stop()
+        with contextlib.suppress(RankError):  # a launcher kills every rank as soon as one has exited
+            self.await_others()
 
     def _hook_owners(self) -> list[object]:
         return [self.trainer.lightning_module, *self.trainer.callbacks]  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """The Lightning strategy."""
 
 import contextlib
+import signal
 import warnings
 from collections.abc import Callable, Mapping
 from datetime import timedelta
@@ -13,6 +14,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -35,6 +37,7 @@ from lightning_ddpx.sharding.embedding import shards_in
 from lightning_ddpx.sharding.state import whole_state
 from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync, replica_of
 from lightning_ddpx.trainer import checkpoints, runs
+from lightning_ddpx.trainer.bookmarks import add_bookmark
 from lightning_ddpx.trainer.private.compat import running_trainer_of, trainer_of
 from lightning_ddpx.trainer.private.launchers import StrategyBase
 
@@ -157,9 +160,10 @@ class DDPXStrategy(StrategyBase):
         else:
             run = runs.Run(trainer, team)
             self._runs.append(run)
+            run.handle_signals()
             run.open(self.backend, self.timeout, self.uneven, self.grace_period)
             if run.task != TrainerFn.FITTING:
-                run.evenness.recall_training(self._need_in_training)
+                run.evenness.recall({TRAINING: self._need_in_training})
             run.compare_settings(self._settings)
             run.take_over(self.shard_optimizer)
         self.resolved_backend = team.transport(self.root_device, self.backend).name
@@ -187,6 +191,8 @@ class DDPXStrategy(StrategyBase):
         rank_zero_info(f"ddpx: {wrapper.extra_repr()}")
 
     def on_exception(self, exception: BaseException) -> None:
+        if isinstance(exception, SIGTERMException) and exception.code is None:  # a shell would take it for success
+            exception.code = 128 + signal.SIGTERM
         if self._runs and not self._runs[-1].trainer.received_sigterm:
             self._scope.evenness.explain(exception)
             self._scope.announce(exception)
@@ -213,6 +219,9 @@ class DDPXStrategy(StrategyBase):
         self._scope.metrics.take_over_syncs()
         if self._runs:
             self._runs[-1].start_training()
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._attend_to_signals_alone()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         step = partial(super().training_step, *args, **kwargs)
@@ -242,6 +251,7 @@ class DDPXStrategy(StrategyBase):
         self._scope.replica.share_buffers()
 
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        self._attend_to_signals_alone()
         with self._scope.evenness.users_step(), self.block_backward_sync():  # a step may switch gradients back on
             return super().validation_step(*args, **kwargs)
 
@@ -263,6 +273,14 @@ class DDPXStrategy(StrategyBase):
         if team.size > 1 and self._is_split:
             return whole_state(team, optimizer, shards_in(self._module), self.shard_optimizer)
         return super().optimizer_state(optimizer)
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if (trainer := trainer_of(self.lightning_module)) is not None:
+            add_bookmark(trainer, checkpoint, is_together=self._team() is not ALONE)
+        if not checkpoints.can_replace(self.checkpoint_io, filepath, storage_options):
+            super().save_checkpoint(checkpoint, filepath, storage_options)
+        elif self.is_global_zero:
+            checkpoints.replace(checkpoint, filepath)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         has_tables = self.lightning_module is not None and shards_in(self._module)
@@ -338,6 +356,10 @@ class DDPXStrategy(StrategyBase):
         return interface_for_default_group(
             cluster.main_address, cluster.main_port, self.global_rank, self.world_size, self.timeout + _START_SECONDS
         )
+
+    def _attend_to_signals_alone(self) -> None:
+        if self._runs:
+            self._runs[-1].attend_to_signals_alone()
 
     def _check_interval(self) -> int | None:
         may_drift = self.grad_sync == "no_sync" and not self.check_replicas_every_n_steps

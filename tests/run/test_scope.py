@@ -34,13 +34,14 @@ def nest():
         outer.open("gloo", 41)
         item = None if rank() else ("a batch", 0, 0)
         source = SimpleNamespace(fetch=lambda: (item, True), shares=Shares([], "sequential", False, None))
-        feed = TrainingFeed(team, outer.sigterm, outer.evenness, source, 0, bool)
+        feed = TrainingFeed(team, outer.signals, outer.evenness, source, 0, bool)
         with outer.lockstep.training_step():
             outer.lockstep.vote_on_training_batch(feed)
             seen.append(seen_by_others())
             for inner in (Scope(team), Scope()):
                 inner.open("auto", 42)
                 seen.append(seen_by_others())
+                inner.await_others()
                 inner.finish()
             seen.append(seen_by_others())
     assert seen_by_others() == (2, "gloo", 41, [0, 1])  # calls after a run keep its backend and timeout

@@ -9,7 +9,7 @@ from lightning_ddpx.data.dealing import Hand, Piece, split_evenly, whole_in_turn
 from lightning_ddpx.data.rows import leading_size
 from lightning_ddpx.run.evenness import PREDICTION, TRAINING, Evenness, Need, Shape
 from lightning_ddpx.run.feeds.turns import NO_BATCH, Item, Source, Turn, check_orders, digest_of
-from lightning_ddpx.run.signals import Sigterm
+from lightning_ddpx.run.signals import Signals
 
 _FILLING = (
     "The evaluation step calls torch.distributed, so an uneven batch is taken in even pieces, with repeated samples. "
@@ -19,7 +19,7 @@ _FILLING = (
 
 
 class _EvaluationVote(NamedTuple):
-    has_sigterm: bool
+    wish: int
     position: tuple[int, int] | None  # of the rank's next batch: its loader's index, and its own
     rows: int
     is_last: bool
@@ -39,8 +39,8 @@ class EvaluationFeed:
     one batch, where no log or metric could tell them apart.
     """
 
-    def __init__(self, team: Team, sigterm: Sigterm, evenness: Evenness, source: Source, stage: str) -> None:
-        self._team, self._sigterm, self._evenness, self._source, self._stage = team, sigterm, evenness, source, stage
+    def __init__(self, team: Team, signals: Signals, evenness: Evenness, source: Source, stage: str) -> None:
+        self._team, self._signals, self._evenness, self._source, self._stage = team, signals, evenness, source, stage
         self._held: tuple[Item | None, bool] | None = None  # fetched, while other ranks finish an earlier loader
         self._pieces: deque[Turn] = deque()
         self._added_steps: Counter[int] = Counter()  # for each loader
@@ -96,10 +96,9 @@ class EvaluationFeed:
             batch, index, loader = item
             position, rows, order = (loader, index), leading_size(batch), digest_of(self._hands(loader, index))
         needs = int(self._evenness.need(self._stage)), int(self._evenness.need(TRAINING))
-        mine = _EvaluationVote(self._sigterm.is_pending, position, rows, is_last, needs[0], needs[1], order)
+        mine = _EvaluationVote(self._signals.vote(), position, rows, is_last, needs[0], needs[1], order)
         votes = self._team.exchange(_EVALUATION, mine).facts
-        if any(vote.has_sigterm for vote in votes.values()):
-            raise self._sigterm.stop()
+        self._signals.act(vote.wish for vote in votes.values())
         return votes
 
     def _in_pieces(self, item: Item, hand: Hand, is_contrasted: bool, is_last: bool) -> list[Turn]:

@@ -18,7 +18,7 @@ from lightning_ddpx.data.rows import leading_size
 from lightning_ddpx.data.snapshots import Snapshot
 from lightning_ddpx.run.evenness import TRAINING, Evenness, Need, Shape
 from lightning_ddpx.run.feeds.turns import Item, Source, Turn, check_orders, digest_of
-from lightning_ddpx.run.signals import Sigterm
+from lightning_ddpx.run.signals import Signals, Wish
 
 _PADDING = (
     "The ranks' batches differ in some steps, and {reason}. Those steps are padded with repeated samples, as under "
@@ -27,7 +27,7 @@ _PADDING = (
 
 
 class _TrainingVote(NamedTuple):
-    has_sigterm: bool
+    wish: int
     has_item: bool
     rows: int | None  # None without a batch: a loader may yield None
     is_last: bool
@@ -54,13 +54,13 @@ class TrainingFeed:
     def __init__(
         self,
         team: Team,
-        sigterm: Sigterm,
+        signals: Signals,
         evenness: Evenness,
         source: Source,
         step: int,
         has_batch_norm: Callable[[], bool],
     ) -> None:
-        self._team, self._sigterm, self._evenness, self._source = team, sigterm, evenness, source
+        self._team, self._signals, self._evenness, self._source = team, signals, evenness, source
         self._step, self._has_batch_norm = step, has_batch_norm
         self._borrowed = _UNPICKLABLE
         self._lent_shapes: list[Any] | None = None
@@ -131,18 +131,21 @@ class TrainingFeed:
     def _own_vote(self, batch: Any, has_item: bool, is_last: bool, hands: Mapping[int, Hand]) -> _TrainingVote:
         rows = None if batch is None else leading_size(batch)
         need = int(self._evenness.need(TRAINING))
-        return _TrainingVote(self._sigterm.is_pending, has_item, rows, is_last, need, digest_of(hands), False)
+        wish = self._signals.vote(between_batches=True)
+        return _TrainingVote(wish, has_item, rows, is_last, need, digest_of(hands), False)
 
     def _may_go_on(self, mine: _TrainingVote, hands: Mapping[int, Hand]) -> bool:
         is_even = all(hand.sizes is None and hand.padded is None for hand in hands.values())
-        is_usual = is_even and mine.rows is not None and not (mine.is_last or mine.has_sigterm)
+        is_usual = is_even and mine.rows is not None and not (mine.is_last or mine.wish or self._signals.is_pending)
         return is_usual and self._expects_batches and not self._steps_change_batches
 
     def _heard(self, votes: Answers[_TrainingVote]) -> Answers[_TrainingVote]:
         distinct = votes.distinct.values()
-        # If some have begun this step, all stop before the next.
-        if any(vote.has_sigterm for vote in distinct) and not any(vote.goes_on for vote in distinct):
-            raise self._sigterm.stop()
+        if not any(vote.goes_on for vote in distinct):
+            self._signals.act(vote.wish for vote in distinct)
+        else:  # some have begun this step, so all act before the next
+            for vote in distinct:
+                self._signals.hear(Wish(vote.wish))
         check_orders(votes.distinct)
         return votes
 

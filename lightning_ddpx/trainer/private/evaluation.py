@@ -37,7 +37,7 @@ class VotingLoop(AnyLoop):
         scope.metrics.take_over_syncs()  # the hooks may have made some
         loaders = self.until_pass_ends.enter_context(contextlib.closing(Loaders(scope.team, fetcher, is_iterated=True)))
         if fetches_batches(fetcher):
-            feed = EvaluationFeed(scope.team, scope.sigterm, scope.evenness, loaders, self.stage_name)
+            feed = EvaluationFeed(scope.team, scope.signals, scope.evenness, loaders, self.stage_name)
             voting_fetcher = VotingFetcher(self.trainer, partial(scope.lockstep.vote_on_evaluation_batch, feed))
             self.until_pass_ends.enter_context(assigned(self, "_data_fetcher", voting_fetcher))
         else:  # each rank goes at its own pace, so any step may be uneven

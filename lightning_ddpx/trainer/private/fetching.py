@@ -1,6 +1,5 @@
 """Puts the ranks' vote between Lightning's loops and their fetchers."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -11,9 +10,8 @@ from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.lengths import longest
 from lightning_ddpx.data.shares import Shares
 from lightning_ddpx.run.feeds.turns import Item, Turn
-from lightning_ddpx.run.signals import Terminated
 from lightning_ddpx.trainer.private.loaders import rebuild
-from lightning_ddpx.trainer.private.signals import stop_for_sigterm
+from lightning_ddpx.trainer.private.signals import stopping_for_sigterm
 
 
 def fetches_batches(fetcher: object) -> bool:
@@ -106,11 +104,3 @@ class StepsOwnIterator:
             raise StopIteration
         turn, self.held = self.held, None
         return self.fetch_again() if turn is None else turn.item
-
-
-@contextlib.contextmanager
-def stopping_for_sigterm(trainer: Trainer) -> Iterator[None]:
-    try:
-        yield
-    except Terminated:
-        raise stop_for_sigterm(trainer) from None

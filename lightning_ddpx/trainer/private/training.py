@@ -17,13 +17,8 @@ from lightning_ddpx.run.feeds.training import TrainingFeed
 from lightning_ddpx.run.patches import assigned, extended
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.sync.batchnorm import trains_local_batch_norm
-from lightning_ddpx.trainer.private.fetching import (
-    Loaders,
-    StepsOwnIterator,
-    VotingFetcher,
-    fetches_batches,
-    stopping_for_sigterm,
-)
+from lightning_ddpx.trainer.private.fetching import Loaders, StepsOwnIterator, VotingFetcher, fetches_batches
+from lightning_ddpx.trainer.private.signals import stopping_for_sigterm
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops import _AutomaticOptimization, _FitLoop, _TrainingEpochLoop
@@ -78,10 +73,11 @@ class EpochLoop(_TrainingEpochLoop):
         loaders = undo.enter_context(contextlib.closing(Loaders(scope.team, data_fetcher, is_iterated)))
         super().on_run_start(data_fetcher)
 
-        goes_on = all(hasattr(loader, "load_state_dict") for loader in data_fetcher.combined_loader.flattened)
-        first_step = self.batch_progress.current.ready if goes_on else 0  # after a resume, other loaders start anew
+        # Lightning is restarting only from a checkpoint without a bookmark. Then loaders without a state start anew.
+        have_states = all(hasattr(loader, "load_state_dict") for loader in data_fetcher.combined_loader.flattened)
+        first_step = 0 if self.restarting and not have_states else self.batch_progress.current.ready
         has_batch_norm = partial(trains_local_batch_norm, trainer.lightning_module)
-        feed = TrainingFeed(scope.team, scope.sigterm, scope.evenness, loaders, first_step, has_batch_norm)
+        feed = TrainingFeed(scope.team, scope.signals, scope.evenness, loaders, first_step, has_batch_norm)
         vote = partial(scope.lockstep.vote_on_training_batch, feed)
         voter: Any = VotingFetcher(trainer, lambda: vote(may_defer=True, accumulates=self.next_batch_accumulates()))
         if not fetches_batches(data_fetcher):  # which batch is the last is not known beforehand

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from lightning_ddpx.meds import atomic
+from lightning_ddpx.run import atomic
 from tests.meds.folders import disk_of
 
 # By its path, since importing the package takes seconds. The signal's default action kills within the write.

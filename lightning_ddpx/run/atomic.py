@@ -26,7 +26,8 @@ def write_text(path: Path, text: str) -> None:
 
 def partial_path(path: Path) -> Path:
     """Always the same name, so that the next write clears away what a kill has left."""
-    return path.with_name(f".{path.name}.partial")
+    name = path.name.replace("hpc_ckpt_", "hpc-ckpt-")  # under SLURM, Lightning resumes any file with that in its name
+    return path.with_name(f".{name}.partial")
 
 
 def publish(path: Path) -> None:

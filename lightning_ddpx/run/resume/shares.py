@@ -1,0 +1,47 @@
+"""Chooses what a rank resumes from, if the bookmark has no share of its own."""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+
+from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.comm.team import Team
+from lightning_ddpx.run.resume.bookmark import Place, Share
+
+_SEEDS: Call[int] = Call("comparing random states", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+
+
+def share_for(team: Team, shares: Sequence[Share | None]) -> Share:
+    """All ranks call it together."""
+    known = [share for share in shares if share is not None]
+    if not known:
+        return Share()
+    seeds = team.exchange(_SEEDS, zlib.crc32(torch.get_rng_state().numpy().tobytes())).values()
+    own = shares[team.rank] if team.rank < len(shares) else None
+    mine = own or _like(known[0], is_seeded_alike=seeds[team.rank] == seeds[0])
+
+    # With broadcasts, one share has the buffers that all ranks were about to get.
+    buffers = next((share.buffers for share in known if share.buffers and share.shares_buffers), mine.buffers)
+    if own is not None and len(shares) == team.size:
+        return own._replace(buffers=buffers)
+    by_loader = zip(mine.places, *(share.places for share in known), strict=True)
+    places = [_with_common_state(place, everyones, len(known) == len(shares)) for place, *everyones in by_loader]
+    return mine._replace(buffers=buffers, places=places)
+
+
+def _like(first: Share, is_seeded_alike: bool) -> Share:
+    """Ranks that start from one seed mostly stay alike. Others must not begin to draw the same numbers."""
+    places = [place._replace(digests=None, has_ended=False) for place in first.places]
+    if is_seeded_alike:
+        return first._replace(places=places)
+    places = [place._replace(workers={}, random_at_start=None, random_at_first_batch=None) for place in places]
+    return first._replace(
+        places=places, random=None, random_at_loading=None, random_before_epoch=None, random_before_prefetch=None
+    )
+
+
+def _with_common_state(mine: Place, everyones: Sequence[Place], are_all: bool) -> Place:
+    """A loader's state is of use to another rank only if it was the same on all, as one for the whole job is."""
+    is_common = are_all and all(place.state == everyones[0].state for place in everyones)
+    return mine._replace(state=everyones[0].state if is_common else None)
