@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 from torch.utils import _pytree
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, dataloader
 
 T = TypeVar("T", bound=Tensor)
 
@@ -190,6 +190,12 @@ def forget_workers(loader: DataLoader) -> None:
 def has_workers(loader: DataLoader) -> bool:
     """Persistent ones, which will serve its next pass."""
     return loader._iterator is not None
+
+
+def has_drained_stream(iterator: Any) -> bool:
+    """Whether a loader without workers has met the end of its `IterableDataset` while it filled its last batch."""
+    is_alone = type(iterator) is dataloader._SingleProcessDataLoaderIter
+    return is_alone and isinstance(iterator._dataset, IterableDataset) and iterator._dataset_fetcher.ended  # type: ignore[attr-defined]
 
 
 def send_first_batch_to(iterator: Any, worker: int) -> None:

@@ -154,6 +154,7 @@ def inexact_resumes(folder, loader, hooks=HOOKS, every=1, **options):
     for path in saver.paths[::every]:
         is_first = path.stem.endswith(" 0")  # such a run may have yet to ask for its loaders, which the seed decides
         model, job, said = fit(loader, path, seed=0 if is_first else 7, **options)
-        if outcome(model, job) != want or said:
+        compared = 1 if path.stem.endswith(f" {job.max_steps}") else 3  # at its last step, a fit does nothing more
+        if outcome(model, job)[:compared] != want[:compared] or said:
             faults.append((path.stem, outcome(model, job)[1:], want[1:], said))
     return len(saver.paths[::every]), faults

@@ -214,14 +214,14 @@ CASES = {
     "manual accumulation": (partial(shuffled, 24, 3), {"module": Manual}),
     "code written for ddp": (partial(shuffled, 15), {"module": WrittenForDdp}),
     "workers": (partial(shuffled, 19, **WORKERS), {}),
-    "persistent workers": (partial(shuffled, 19, **PERSISTENT), {"validation": partial(shuffled, 4, **PERSISTENT)}),
+    "persistent workers": (partial(shuffled, 19, **PERSISTENT), {"validation": partial(DataLoader, torch.arange(4.0), 2, **PERSISTENT)}),
     "persistent workers with a limit": (partial(shuffled, 40, **PERSISTENT), {"limit_train_batches": 3}),
     "torchdata's workers": (partial(stateful_map, **WORKERS), {}),
     "torchdata's persistent workers": (partial(stateful_map, **PERSISTENT), {}),
 }
 
 
-@pytest.mark.parametrize("size", [2])
+@pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("case", CASES)
 def test_a_resume_from_any_hook_gives_the_unbroken_runs_bits(ranks, tmp_path, case, size):
     loader, options = CASES[case]

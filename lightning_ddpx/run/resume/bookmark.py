@@ -54,6 +54,7 @@ class Place(NamedTuple):
     rows_per_step: int = 0
     is_indexed: bool = False  # whether its batches are those of its sampler
     state: bytes | None = None  # its own, pickled
+    is_state_behind: bool = False  # by the last batch
     num_workers: int = 0
     workers: Mapping[int, Any] = {}
     workers_have_drawn: bool = False

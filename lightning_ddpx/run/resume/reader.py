@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_ddpx._torch import forget_workers, has_workers, send_first_batch_to
+from lightning_ddpx._torch import forget_workers, has_drained_stream, has_workers, send_first_batch_to
 from lightning_ddpx.comm.objects import dumps
 from lightning_ddpx.data.lengths import length_of, own_loader
 from lightning_ddpx.data.randomness import RandomState
@@ -126,8 +126,12 @@ class Reader:
             self._take_leftovers(earlier)
         if plan is None:
             self.place = self.place._replace(taken=0, workers=self._workers.states if self._workers else {})
+            if self.state_holder is not self.loader:  # in case its first batch drains it
+                self.place = self.place._replace(state=self._own_state())
         elif self.is_list:
             new.source = islice(new.source, plan.skip, None)
+        elif plan.place.is_state_behind and plan.place.state is not None:
+            next(new.source, None)
         return new
 
     def _next(self, batches: "_Batches") -> Any:
@@ -136,7 +140,7 @@ class Reader:
         except StopIteration:
             self.place = self.place._replace(has_ended=True)  # its state is from before, so a resume meets the end too
             raise
-        self._note_batch()
+        self._note_batch(has_drained_stream(batches.source))
         return batch
 
     def _first(self, batches: "_Batches") -> Any:
@@ -225,7 +229,8 @@ class Reader:
         for batch in range(self.place.taken, earlier.drawn):
             self._workers.take(batch)
 
-    def _note_batch(self) -> None:
+    def _note_batch(self, is_drained: bool) -> None:
+        """A stream that has come to its end may have the state of its next pass by now."""
         place, draw, workers = self.place, self._draw, self._workers
         if workers is not None and self.has_indices:
             workers.take(place.taken)
@@ -234,7 +239,8 @@ class Reader:
         self.place = place._replace(
             taken=place.taken + 1,
             digests=draw.digests.popleft() if draw is not None and draw.digests else None,
-            state=self._own_state(),
+            state=place.state if is_drained else self._own_state(),
+            is_state_behind=is_drained,
             workers={} if workers is None else workers.states,
             workers_have_drawn=workers is not None and workers.have_drawn,
         )
