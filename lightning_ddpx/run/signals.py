@@ -41,6 +41,10 @@ class Signals:
         """Then this rank must wait for the next vote."""
         return bool(self._received_at or self._heard)
 
+    @property
+    def is_requeuing(self) -> bool:
+        return self._requeued_at == math.inf
+
     def note(self, wish: Wish) -> bool:
         """For a handler. False if it is no news."""
         now = time.monotonic()

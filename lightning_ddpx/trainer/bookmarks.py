@@ -55,6 +55,11 @@ def position_of(trainer: Trainer) -> Position | None:
     return None if mark is None else mark.position
 
 
+def is_restored(trainer: Trainer) -> bool:
+    """Whether a fit is under way that has all of its checkpoint, if it was given one."""
+    return trainer in _KEEPERS and _KEEPERS[trainer].is_restored
+
+
 def add_bookmark(trainer: Trainer, checkpoint: dict[str, Any], is_together: bool) -> None:
     """With `is_together`, all ranks call it."""
     if "optimizer_states" not in checkpoint:

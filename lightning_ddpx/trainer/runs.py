@@ -24,7 +24,7 @@ from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_
 from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, sharded_names
 from lightning_ddpx.sync.replica import Replica
-from lightning_ddpx.trainer.bookmarks import keeping_bookmark, note_end
+from lightning_ddpx.trainer.bookmarks import is_restored, keeping_bookmark, note_end
 from lightning_ddpx.trainer.checkpoints import save_together
 from lightning_ddpx.trainer.private.books import Books
 from lightning_ddpx.trainer.private.compat import after_gradient_hooks
@@ -72,6 +72,14 @@ class Run(Scope):
     def has_failed(self) -> bool:
         """SIGTERM is no failure: it stops all ranks at the same batch."""
         return self.trainer.interrupted and not self.trainer.received_sigterm
+
+    @property
+    def would_lose_training(self) -> bool:
+        """Whether a rescue checkpoint would have no training in it, and yet be the one that the next start resumes."""
+        trainer = self.trainer
+        if self.task == TrainerFn.FITTING:
+            return trainer.interrupted and not is_restored(trainer)
+        return (self.signals.is_stopping or self.signals.is_requeuing) and trainer.global_step == 0
 
     def handle_signals(self) -> None:
         self.enter_context(handling_signals(self, self.trainer))

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
@@ -275,6 +275,9 @@ class DDPXStrategy(StrategyBase):
         return super().optimizer_state(optimizer)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if self._runs and self._runs[-1].would_lose_training:
+            rank_zero_warn("No checkpoint is written: this Trainer has neither trained nor restored a fit.")
+            return
         if (trainer := trainer_of(self.lightning_module)) is not None:
             add_bookmark(trainer, checkpoint, is_together=self._team() is not ALONE)
         if not checkpoints.can_replace(self.checkpoint_io, filepath, storage_options):

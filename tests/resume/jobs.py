@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from lightning_ddpx._torch import tree_leaves
+from lightning_ddpx.comm.groups import find_team
 from tests.ranks import rank
 from tests.trainer.jobs import X, Y, trainer
 
@@ -87,7 +88,7 @@ class Job(L.LightningModule):
 
     def training_step(self, batch, index):
         loss, rows = self.loss(batch)
-        if not self.trainer.strategy._scope.team.step.is_filler:
+        if not find_team().step.is_filler:
             self.seen.setdefault(self.current_epoch, []).extend(rows.tolist())
         self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(rows))
         return loss

@@ -214,7 +214,10 @@ CASES = {
     "manual accumulation": (partial(shuffled, 24, 3), {"module": Manual}),
     "code written for ddp": (partial(shuffled, 15), {"module": WrittenForDdp}),
     "workers": (partial(shuffled, 19, **WORKERS), {}),
-    "persistent workers": (partial(shuffled, 19, **PERSISTENT), {"validation": partial(DataLoader, torch.arange(4.0), 2, **PERSISTENT)}),
+    "persistent workers": (
+        partial(shuffled, 19, **PERSISTENT),
+        {"validation": partial(DataLoader, torch.arange(4.0), 2, **PERSISTENT)},
+    ),
     "persistent workers with a limit": (partial(shuffled, 40, **PERSISTENT), {"limit_train_batches": 3}),
     "torchdata's workers": (partial(stateful_map, **WORKERS), {}),
     "torchdata's persistent workers": (partial(stateful_map, **PERSISTENT), {}),

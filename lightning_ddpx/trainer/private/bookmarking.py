@@ -36,7 +36,7 @@ class Keeper:
         self.trainer, self.team, self.marks = trainer, team, marks
         self.resumption: Resumption | None = None
         self.loaded_entry: dict[str, Any] | None = None  # it still holds, until the resumption is over
-        self.is_training = False
+        self.is_restored = self.is_training = False
         self.is_after_batch = False
         self.has_only_the_end = False  # of this epoch
         self.until_reload = contextlib.ExitStack()
@@ -84,6 +84,7 @@ class Connector(AnyLoop):
 
     def restore_training_state(self) -> None:
         super().restore_training_state()
+        self.keeper.is_restored = True
         if self.keeper.resumption is not None and not self.keeper.is_training:
             self.keeper.resumption.set_counters()
 
