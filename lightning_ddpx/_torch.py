@@ -18,7 +18,7 @@ from torch.nn.modules.batchnorm import _BatchNorm, _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.optim import Optimizer
 from torch.utils import _pytree
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, dataloader
 
 T = TypeVar("T", bound=Tensor)
 
@@ -185,6 +185,10 @@ def steps_in_backward(parameter: Tensor) -> bool:
 
 def forget_workers(loader: DataLoader) -> None:
     loader._iterator = None
+
+
+def is_loader_iterator(candidate: object) -> bool:
+    return isinstance(candidate, dataloader._BaseDataLoaderIter)
 
 
 # Process groups
