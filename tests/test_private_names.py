@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from lightning.fabric.utilities import data as fabric_data
+from lightning.fabric.utilities import distributed as fabric_distributed
 from lightning.fabric.utilities import optimizer as fabric_optimizer
 from lightning.pytorch import loops
 from lightning.pytorch.overrides import distributed as overrides
@@ -97,13 +98,22 @@ PINS = {
     "fabric_optimizer._optimizer_to_device": "optimizer device",
     "data._get_dataloader_init_args_and_kwargs": "dataloader sampler mode",
     "strategy._configure_launcher": "",
+    "strategy._get_process_group_backend": "",
     "strategy._launcher": None,
     "strategy._layer_sync": None,
     "strategy._start_method": None,
+    "strategy._timeout": None,
     "script_launcher._call_children_scripts": "",
     "script_launcher.procs": None,
     "process_launcher._wrapping_function": "process_idx trainer function args kwargs return_queue global_states",
     "process_launcher._collect_rank_zero_results": "trainer results",
+    "process_launcher._recover_results_in_main_process": "worker_output trainer",
+    "fabric_distributed._init_dist_connection": (
+        "cluster_environment torch_distributed_backend global_rank world_size kwargs"
+    ),
+    "fabric_distributed._set_num_threads_if_needed": "num_processes",
+    "call._interrupt": "trainer exception",
+    "trainer._teardown": "",
     "process_launcher._strategy": None,
     "process_launcher._start_method": None,
     "process_launcher.procs": None,
@@ -190,6 +200,7 @@ PINS = {
     "module._load_from_state_dict": "state_dict prefix local_metadata strict missing_keys unexpected_keys error_msgs",
     "optimizer._optimizer_step_post_hooks": None,
     "loader._iterator": None,
+    "torch.utils.data.dataloader._BaseDataLoaderIter": None,
 }
 PINNED_ON_RANKS = {"_module_parameters", "_ddp_params_and_buffers_to_ignore", "_in_backward_optimizers"}
 PINNED_IN_SOURCE = {"_group_start", "_group_end"}  # of NCCL's backend, which a CPU build lacks
@@ -219,6 +230,7 @@ def owners():
         call=call,
         data=data,
         fabric_data=fabric_data,
+        fabric_distributed=fabric_distributed,
         connectors=connectors,
         launchers=launchers,
         loops=loops,

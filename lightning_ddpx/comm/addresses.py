@@ -11,7 +11,6 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -96,13 +95,9 @@ def choose_address(meeting: Meeting, by_interface: bool = False) -> str | None:
 
 
 @contextlib.contextmanager
-def interface_for_default_group(host: str, port: int, rank: int, size: int, timeout: float) -> Iterator[None]:
+def interface_for_default_group(store: dist.Store, rank: int, size: int) -> Iterator[None]:
     """Around `init_process_group("gloo")`, which can be told of an address only through the variable."""
-    url = f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
-    # In rank 0 this starts the server, which the group's own store then shares.
-    store, _, _ = next(dist.rendezvous(url, rank, size, timeout=timedelta(seconds=timeout)))
-    attempt = store.add(f"ddpx/default group/attempts/{rank}", 1)  # a launcher's store outlasts a group
-    part = dist.PrefixStore(f"ddpx/default group/{attempt}", store)
+    part = dist.PrefixStore("addresses", store)
     meeting = Meeting(part, rank, size, lambda keys: part.wait(list(keys.values())))
     address = choose_address(meeting, by_interface=True)
     if address is None or address == network.host_name_address():
@@ -116,6 +111,15 @@ def interface_for_default_group(host: str, port: int, rank: int, size: int, time
         del os.environ[VARIABLE]
         if before is not None:
             os.environ[VARIABLE] = before
+
+
+def own_address(chosen: str | None, is_one_host: bool) -> str:
+    """For a socket of our own, where `choose_address` may have left the choice to torch."""
+    if chosen is not None or is_one_host:
+        return chosen or "127.0.0.1"
+    interface = os.environ.get(VARIABLE, "").split(",")[0]
+    known = network.interfaces() if sys.platform == "linux" else {}
+    return known[interface][0] if interface in known else network.host_name_address() or "127.0.0.1"
 
 
 def _my_card(store: Any) -> _Card:

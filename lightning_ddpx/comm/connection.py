@@ -23,6 +23,7 @@ from lightning_ddpx.comm.transports.gloo import BULK_THREADS, GlooTransport, Set
 from lightning_ddpx.comm.transports.links import GlooLink, GridLink, MeshLink, place_in_grid
 from lightning_ddpx.comm.transports.shm import SharedMemoryError, ShmTransport
 from lightning_ddpx.comm.watchdog import monitor
+from lightning_ddpx.comm.watchdog.lifelines import Lifelines
 
 if TYPE_CHECKING:
     from lightning_ddpx.comm.team import Team
@@ -46,10 +47,10 @@ class Connection:
         self._transports: dict[str, Transport] = {}
         self._closers: list[Callable[[], None]] = []
 
-        store, arrivals, address = _meet(team, group, backend, None if previous is None else previous.monitor)
+        store, arrivals, address, lifelines = _meet(team, group, backend, previous.monitor if previous else None)
         if previous is not None:
             previous.close(store_stays=True)
-        self.monitor: monitor.Monitor = monitor.Monitor(store, team)
+        self.monitor: monitor.Monitor = monitor.Monitor(store, team, lifelines)
         self._settings = Settings(team.timeout, self.monitor, address, _has_core(arrivals, team.rank))
         atexit.register(self.close)
 
@@ -133,19 +134,22 @@ class Connection:
 
 def _meet(
     team: "Team", group: dist.ProcessGroup, backend: str, previous: monitor.Monitor | None
-) -> tuple[dist.Store, list[_Arrival], str | None]:
-    """A fresh part of the group's store, what each rank says of itself, and this rank's address for gloo."""
+) -> tuple[dist.Store, list[_Arrival], str | None, Lifelines | None]:
+    """A fresh part of the group's store, what each rank says of itself, its address for gloo, and its lifelines."""
     try:
         store = _torch.store_of(group)
         # Only ranks that have been through equally many faults meet, or one's next run could join another's last.
         attempt = store.add(f"ddpx/{team.faults}/attempts/{team.rank}", 1)
         store = dist.PrefixStore(f"ddpx/{team.faults}/{attempt}", store)
         meeting = addresses.Meeting(store, team.rank, team.size, partial(_wait_for_keys, team, store, previous))
-        mine = _Arrival(backend, "", set())
-        if sys.platform == "linux":
-            mine = _Arrival(backend, network.host_identity(), os.sched_getaffinity(0))
-        arrivals = meeting.share("arrived", mine, range(team.size))
-        return store, list(arrivals.values()), addresses.choose_address(meeting)
+        cores = os.sched_getaffinity(0) if sys.platform == "linux" else set()
+        mine = _Arrival(backend, network.host_identity(), cores)
+        arrivals = list(meeting.share("arrived", mine, range(team.size)).values())
+        address, lifelines = addresses.choose_address(meeting), None
+        if team.world is team:  # a wait in a subgroup looks at the world's monitor too
+            is_one_host = all(arrival.host == mine.host for arrival in arrivals)
+            lifelines = Lifelines(meeting, addresses.own_address(address, is_one_host))
+        return store, arrivals, address, lifelines
     except dist.DistError as error:
         raise RankError(f"Rank {team.rank} cannot meet the others in {call_site()}: {monitor.STORE_IS_GONE}") from error
 

@@ -1,5 +1,6 @@
 """Turns what the ranks say about themselves into messages for people. No communication happens here."""
 
+import math
 import os
 import sys
 import threading
@@ -14,6 +15,7 @@ _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _TORCH = f"{os.sep}torch{os.sep}"
 _AUTOGRAD = f"{_TORCH}autograd{os.sep}"
 _DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
+_SERIALIZATION = f"{_TORCH}serialization.py"
 _KERNEL = str(Path(__file__).with_name("foreign.py"))
 _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
 
@@ -48,6 +50,7 @@ class Status:
     torch_call: str | None  # the torch.distributed collective that it is inside
     stack: str
     launched: dict[str, int] | None = None  # the collectives on each NCCL group, once it has stopped after a fault
+    seconds_since_saving: float = math.inf
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -109,6 +112,17 @@ def working_frames() -> list[FrameType]:
     if not any(_AUTOGRAD in file for file in _files_of(main)):
         return [main]
     return [main, *(frame for frame in frames.values() if _files_of(frame)[-1] != threading.__file__)]
+
+
+def is_saving() -> bool:
+    """Whether another thread of this process is inside `torch.save`, or any function named `save_checkpoint`."""
+    frames = sys._current_frames()
+    frames.pop(threading.get_ident())  # as in `working_frames`
+    codes = (caller.f_code for frame in frames.values() for caller, _ in traceback.walk_stack(frame))
+    return any(
+        code.co_name == "save_checkpoint" or (code.co_name == "save" and code.co_filename.endswith(_SERIALIZATION))
+        for code in codes
+    )
 
 
 def format_stacks(frames: Sequence[FrameType], limit: int) -> str:

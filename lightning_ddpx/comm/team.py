@@ -214,6 +214,10 @@ class Team:
 
     # The connection
 
+    def connect(self, backend: str) -> None:
+        """All ranks call it together. Otherwise they connect at their first call."""
+        self._connected(backend)
+
     def prepare(self, backend: str) -> None:
         """Make `backend` ready, on all ranks together."""
         connection = self._connected(backend)

@@ -1,20 +1,54 @@
-"""Sees to it that no rank outlives its job."""
+"""Sees to it that no rank outlives its job, and that none is ended while it saves."""
 
 import atexit
 import contextlib
+import logging
+import multiprocessing.connection
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing.process import BaseProcess
 from typing import Any
 
-from lightning_ddpx.comm.reports import RankError
+from lightning_ddpx.comm import rendezvous
+from lightning_ddpx.comm.groups import world_team
+from lightning_ddpx.comm.reports import RankError, is_saving
+from lightning_ddpx.comm.transports.base import POLL_SECONDS
 from lightning_ddpx.comm.watchdog import monitor
 
+log = logging.getLogger("lightning_ddpx")
+
 _LAUNCHER_PID = "LIGHTNING_DDPX_LAUNCHER_PID"
+
+
+def status_after_sigterm() -> int:
+    """The same on every rank: torchrun's agent would take ranks that exit with 0 for a job that is done."""
+    return rendezvous.TERMINATED_STATUS
+
+
+def is_from_sigterm(status: int | None) -> bool:
+    return status in (status_after_sigterm(), -signal.SIGTERM)
+
+
+@contextlib.contextmanager
+def handling(number: int, handle: Callable[[], None]) -> Iterator[None]:
+    """Only the main thread can handle a signal, so in any other this does nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(number, lambda *_: handle())
+    try:
+        yield
+    finally:
+        signal.signal(number, signal.SIG_DFL if before is None else before)
+
+
+# Before the ranks have met
 
 
 @contextlib.contextmanager
@@ -26,23 +60,42 @@ def launching_ranks() -> Iterator[None]:
         del os.environ[_LAUNCHER_PID]
 
 
-@contextlib.contextmanager
-def ending_with_launcher() -> Iterator[None]:
-    """Until the ranks have met, nothing else would tell this one that the rank that launched it has died."""
-    parent, met = int(os.environ.pop(_LAUNCHER_PID, 0)), threading.Event()
+def watch_relatives(first_rank: int, children: Mapping[int, subprocess.Popen]) -> Callable[[], str | None]:
+    """A function that says whether the rank that launched this one has exited, or one that this one launched."""
+    parent = int(os.environ.pop(_LAUNCHER_PID, 0))
 
-    def watch() -> None:
-        while not met.wait(0.25):
-            if os.getppid() != parent:
-                print("RankError: rank 0 of this machine exited before the ranks had met.", file=sys.stderr, flush=True)
-                os._exit(1)
+    def find_fault() -> str | None:
+        if parent and os.getppid() != parent:
+            return f"rank {first_rank}, which launched it, exited before the ranks had met."
+        for rank, child in children.items():
+            if (status := child.poll()) is not None:
+                return rendezvous.SIGTERM if is_from_sigterm(status) else describe_early_exit(rank, status)
+        return None
 
-    if parent:
-        threading.Thread(target=watch, daemon=True).start()
-    try:
-        yield
-    finally:
-        met.set()
+    return find_fault
+
+
+def find_deserter(ranks: Sequence[BaseProcess], has_met: Sequence[int], is_over: threading.Event) -> int | None:
+    """Under spawn and fork, the index of one that has exited before the ranks had met, if the job goes on."""
+    while not all(has_met) and not is_over.wait(POLL_SECONDS):
+        # Reading an exit code here could take it from the thread that joins them.
+        ended = multiprocessing.connection.wait([process.sentinel for process in ranks], timeout=0)
+        for index, process in enumerate(ranks):
+            if process.sentinel in ended and not has_met[index]:
+                return None if is_over.wait(monitor.ANSWER_SECONDS) else index
+    return None
+
+
+def describe_early_exit(rank: int, status: int) -> str:
+    return f"{_describe_exit(rank, status)} before the ranks had met."
+
+
+# After that
+
+
+def observe(children: Mapping[int, subprocess.Popen], timeout: float) -> None:
+    """From a thread, end the job if a rank has failed and this one, which launched it, does not end by itself."""
+    threading.Thread(target=_observe, args=(children, timeout), name="ddpx-observer", daemon=True).start()
 
 
 def end_ranks(ranks: list[Any]) -> None:
@@ -66,11 +119,52 @@ def describe_failure(rank: int, error: BaseException) -> str:
     return f"rank {rank} raised {type(error).__name__}: {error}\n{place}"
 
 
+def _describe_exit(rank: int, status: int) -> str:
+    if status < 0:
+        return f"rank {rank} was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"rank {rank} exited with status {status}"
+
+
+def _observe(children: Mapping[int, subprocess.Popen], timeout: float) -> None:
+    failed: list[int] = []
+    while not failed:
+        time.sleep(POLL_SECONDS)
+        statuses = {rank: child.poll() for rank, child in children.items()}
+        # After SIGTERM the ranks have stopped together, and this one may take its time.
+        failed = [rank for rank, status in statuses.items() if status not in (None, 0, status_after_sigterm())]
+        if not failed and None not in statuses.values():
+            return
+    status = children[failed[0]].returncode
+    fault = f"{_describe_exit(failed[0], status)}."
+    if status < 0 and not is_from_sigterm(status):  # it could not say so itself
+        log.error(fault.capitalize())
+    # During a run the monitor's guard comes first, since it can say more.
+    _wait_out_saves(monitor.GRACE_SECONDS + monitor.ANSWER_SECONDS, timeout, until=lambda: False)
+    print(f"RankError: The ranks of this machine are ended: {fault}", file=sys.stderr, flush=True)
+    for child in children.values():
+        child.kill()
+    os._exit(status_after_sigterm() if is_from_sigterm(status) else 1)
+
+
 def _reap(ranks: list[subprocess.Popen]) -> None:
     """Ranks end by themselves, unless they are stopped or hold the GIL."""
-    deadline = time.monotonic() + monitor.GRACE_SECONDS + 1
+
+    def have_ended() -> bool:
+        return all(process.poll() is not None for process in ranks)
+
+    _wait_out_saves(monitor.GRACE_SECONDS + 1, world_team().timeout, have_ended)
     for process in ranks:
-        try:
-            process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            process.kill()
+        process.kill()
+
+
+def _wait_out_saves(seconds: float, timeout: float, until: Callable[[], bool]) -> None:
+    """Until no rank has been saving for `seconds`."""
+    began = saved_at = time.monotonic()
+    while not until() and time.monotonic() - began < seconds + timeout:
+        time.sleep(0.05)
+        if is_saving():
+            saved_at = time.monotonic()
+        if time.monotonic() - saved_at > seconds:
+            watcher = world_team().monitor
+            if watcher is None or (saved_at := watcher.find_last_save()) < time.monotonic() - seconds:
+                return

@@ -16,7 +16,6 @@ from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lightning_ddpx.comm.addresses import interface_for_default_group
 from lightning_ddpx.comm.groups import (
     ALONE,
     check_backend,
@@ -30,11 +29,12 @@ from lightning_ddpx.data.lengths import agree_on_length
 from lightning_ddpx.run import collectives, options, processes
 from lightning_ddpx.run.evenness import TRAINING, Evenness, Need
 from lightning_ddpx.run.scope import Scope
+from lightning_ddpx.run.workers import shielding_workers
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
 from lightning_ddpx.sharding.embedding import shards_in
 from lightning_ddpx.sharding.state import whole_state
 from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync, replica_of
-from lightning_ddpx.trainer import checkpoints, runs
+from lightning_ddpx.trainer import checkpoints, runs, startup
 from lightning_ddpx.trainer.private.compat import running_trainer_of, trainer_of
 from lightning_ddpx.trainer.private.launchers import StrategyBase
 
@@ -144,8 +144,10 @@ class DDPXStrategy(StrategyBase):
     def setup_distributed(self) -> None:
         renew_aborted_group()
         close_destroyed_teams()
-        with processes.ending_with_launcher(), self._reaching_other_hosts():
-            super().setup_distributed()
+        self.set_world_ranks()
+        if self.world_size > 1 and not dist.is_initialized():
+            startup.meet(self, self.timeout + _START_SECONDS)
+        super().setup_distributed()
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -162,6 +164,7 @@ class DDPXStrategy(StrategyBase):
                 run.evenness.recall_training(self._need_in_training)
             run.compare_settings(self._settings)
             run.take_over(self.shard_optimizer)
+            run.enter_context(shielding_workers(self.requeue_signal))
         self.resolved_backend = team.transport(self.root_device, self.backend).name
 
     def setup(self, trainer: Trainer) -> None:
@@ -328,16 +331,6 @@ class DDPXStrategy(StrategyBase):
     def _was_interrupted(self) -> bool:
         trainer = trainer_of(self.lightning_module)
         return trainer is not None and trainer.interrupted
-
-    def _reaching_other_hosts(self) -> contextlib.AbstractContextManager[None]:
-        uses_gloo = self.process_group_backend == "gloo" or self.root_device.type == "cpu"
-        if self.num_nodes == 1 or not uses_gloo or dist.is_initialized():
-            return contextlib.nullcontext()
-        self.set_world_ranks()
-        cluster: Any = self.cluster_environment
-        return interface_for_default_group(
-            cluster.main_address, cluster.main_port, self.global_rank, self.world_size, self.timeout + _START_SECONDS
-        )
 
     def _check_interval(self) -> int | None:
         may_drift = self.grad_sync == "no_sync" and not self.check_replicas_every_n_steps

@@ -71,8 +71,10 @@ def private_groups(rank, store, setting=None):
 
 def default_group(rank, store):
     """Where all groups listen."""
-    with addresses.interface_for_default_group(store, 29500, rank, len(HOST_OF_RANK), 30):
-        join(rank, f"tcp://[{store}]:29500" if ":" in store else f"tcp://{store}:29500")
+    url = f"tcp://[{store}]:29500" if ":" in store else f"tcp://{store}:29500"
+    shared, _, size = next(dist.rendezvous(url, rank, len(HOST_OF_RANK)))
+    with addresses.interface_for_default_group(shared, rank, size):
+        join(rank, url)
     assert VARIABLE not in os.environ
     gather()
     return set(listening_addresses().values()) - {"::", "0.0.0.0"}  # the store's

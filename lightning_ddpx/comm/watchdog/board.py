@@ -65,7 +65,7 @@ class Board:
                 if not self.reachable:  # the store is about to go
                     return
                 for rank in sorted(missing):
-                    answer = _load(store, f"answer/{rank}") or _Answer(0)
+                    answer = load(store, f"answer/{rank}") or _Answer(0)
                     if answer.number >= number and answer.content is not None:
                         answers[rank] = answer.content
                     if answer.number >= number or answer.has_left:
@@ -113,7 +113,7 @@ class Board:
         while not self._stopped.wait(POLL_SECONDS):
             with self._using_store():
                 if self.reachable and (posts := store.add("posts", 0)) > last.number:
-                    while self.reachable and (notice := _load(store, f"notice/{notices + 1}")) is not None:
+                    while self.reachable and (notice := load(store, f"notice/{notices + 1}")) is not None:
                         self._hear(notice)
                         notices += 1
                     last, answered_at = _Answer(posts, self._answer() if self.reachable else None), time.monotonic()
@@ -138,7 +138,7 @@ class Board:
             self.reachable = False
 
 
-def _load(store: dist.Store, key: str) -> Any:
+def load(store: dist.Store, key: str) -> Any:
     """None if it is missing. `get` would wait for it, also if it has been deleted since a check."""
     data = store.compare_set(key, _MISSING, _MISSING)
     return pickle.loads(data) if len(data) > len(_MISSING) else None

@@ -19,6 +19,7 @@ from lightning_ddpx.comm.reports import (
     describe_stall,
     find_lone_call,
     format_stacks,
+    is_saving,
     name_ranks,
     torch_collective,
     working_frames,
@@ -26,6 +27,7 @@ from lightning_ddpx.comm.reports import (
 from lightning_ddpx.comm.transports.base import POLL_SECONDS
 from lightning_ddpx.comm.watchdog.aborting import Aborter
 from lightning_ddpx.comm.watchdog.board import Board
+from lightning_ddpx.comm.watchdog.lifelines import Lifelines, silence_within
 
 if TYPE_CHECKING:
     from lightning_ddpx.comm.team import Team
@@ -37,6 +39,8 @@ CHECK_SECONDS = 3.0  # how often a wait is checked for being a deadlock
 ANSWER_SECONDS = 2.0  # a living rank answers within this
 GRACE_SECONDS = 8.0  # what a busy rank gets to notice a fault
 CLOSING_SECONDS = 3 * POLL_SECONDS  # how long rank 0 keeps the store, for the others to stop reading it
+# From a rank's death to the fault. Its last words may still be on their way, and so may news of its host's other ranks.
+_OBITUARY_SECONDS = 2 * POLL_SECONDS
 
 STORE_IS_GONE = "rank 0, or the launcher that holds the job's store, has exited or was killed."
 # Of the ranks in a long wait, only one asks the others what they are doing.
@@ -51,7 +55,7 @@ class _Notice(enum.Enum):
 class Monitor:
     """During a run it also guards the rank: one that does not notice a fault by itself is ended."""
 
-    def __init__(self, store: dist.Store, team: "Team") -> None:
+    def __init__(self, store: dist.Store, team: "Team", lifelines: Lifelines | None) -> None:
         self.is_retired = False
         self._team, self._rank, self._size = team, team.rank, team.size
         self._faults: dict[int, str] = {}  # by how many the ranks had been through before
@@ -63,8 +67,13 @@ class Monitor:
         self._suspect: tuple | None = None
         # The current wait in a call of torch.distributed: its number, and when it began.
         self._torch_wait = (0, 0.0)
+        # When this rank was last seen saving, and when any was, as far as this one has asked.
+        self._saved_at = self._any_saved_at = -math.inf
+        self._lifelines, self._death_time = lifelines, math.inf
         self._aborter = Aborter(team, self._roll_call)
         self._board = Board(store, team.rank, team.size, self._hear, self._status, self._tick)
+        if lifelines is not None:
+            lifelines.watch(partial(self._guard, lifelines))
 
     def check(self) -> None:
         if self._faults and self._fault is not None:
@@ -78,11 +87,14 @@ class Monitor:
         self._waited_seconds, self._last_wait_time = seconds, time.monotonic()
         self.check()
         check_world(self._team)
+        self._check_farewell(seconds)
 
         if self._is_its_turn(seconds - self._team.timeout):
             self._fail_in_stall(f"the timeout of {self._team.timeout:g} s has passed.", seconds)
         if self._is_its_turn(self._seconds_past_grace(seconds)):
-            self._fail_in_stall("SIGTERM was received.", seconds)
+            self.find_last_save()
+            if self._seconds_past_grace(seconds) >= 0:
+                self._fail_in_stall("SIGTERM was received.", seconds)
         if seconds >= REPORT_SECONDS and not self._is_reported:
             self._is_reported = True
             self._report(_ASKER, self._team.control.call, seconds)
@@ -99,6 +111,8 @@ class Monitor:
         check_world(self._team)
         if rank is not None:
             gone = [rank]
+        elif self._dead:
+            gone = sorted(self._dead)
         elif self._board.reachable and answers:
             gone = [other for other in range(self._size) if other not in answers]
         else:
@@ -114,7 +128,7 @@ class Monitor:
         self._has_noticed = True
         if self._fault is None:
             self._note(self._team.faults, fault)
-            self._board.post((_Notice.FAULT, (self._team.faults, fault)), ANSWER_SECONDS, frozenset(gone))
+            self._board.post((_Notice.FAULT, (self._team.faults, fault)), ANSWER_SECONDS, self._dead.union(gone))
 
     def free_device(self) -> None:
         """After a fault, before anything waits for the GPU."""
@@ -137,15 +151,24 @@ class Monitor:
             return [0]
         return [rank for rank in range(self._size) if rank not in answers]
 
+    def find_last_save(self) -> float:
+        """When any rank was last seen saving, by this one's clock."""
+        ages = [status.seconds_since_saving for status in self._roll_call().values()]
+        latest = time.monotonic() - min(ages, default=math.inf)
+        self._any_saved_at = max(self._any_saved_at, self._saved_at, latest)
+        return self._any_saved_at
+
     def retire(self) -> None:
         """This rank has wound up after a fault."""
         self._has_noticed = self.is_retired = True
 
     def close(self, store_stays: bool) -> None:
         self._has_noticed = True
+        if self._lifelines is not None:
+            self._lifelines.close()
         # The store may go with rank 0's group, and torch is loud about reading a store that has gone.
         if self._rank == 0 and not store_stays:
-            self._board.post((_Notice.CLOSING, None), CLOSING_SECONDS, frozenset([0]))
+            self._board.post((_Notice.CLOSING, None), CLOSING_SECONDS, self._dead | {0})
         self._board.stop()
 
     def _error(self, fault: str) -> RankError:
@@ -154,6 +177,10 @@ class Monitor:
     @property
     def _fault(self) -> str | None:
         return self._faults.get(self._team.faults)
+
+    @property
+    def _dead(self) -> frozenset[int]:
+        return frozenset() if self._lifelines is None else self._lifelines.gone
 
     def _note(self, number: int, fault: str) -> None:
         if number not in self._faults:
@@ -166,10 +193,10 @@ class Monitor:
         run = self._team.run
         if run is None or run.terminated_at is None:
             return -math.inf
-        return min(waited, time.monotonic() - run.terminated_at) - run.grace_period
+        return min(waited, time.monotonic() - max(run.terminated_at, self._any_saved_at)) - run.grace_period
 
     def _roll_call(self, skip: Iterable[int] = (), seconds: float = ANSWER_SECONDS) -> dict[int, Status]:
-        return self._board.post(None, seconds, frozenset(skip))
+        return self._board.post(None, seconds, self._dead.union(skip))
 
     def _is_its_turn(self, overdue_seconds: float) -> bool:
         """To end a stall. The others give the asker the time to do it."""
@@ -186,6 +213,13 @@ class Monitor:
             return
         stall = describe_stall(self._rank, call, seconds, self._size, self._roll_call())
         log.warning(f"{stall}\nThe job goes on, and ends if this wait reaches the timeout of {self._team.timeout:g} s.")
+
+    def _check_farewell(self, waited: float) -> None:
+        """A round cannot end once a rank has left, but gloo does not notice if that rank's child holds its sockets."""
+        if self._lifelines is not None and self._lifelines.farewell and self._team.control.is_waiting:
+            rank, left_at = self._lifelines.farewell
+            if min(waited, time.monotonic() - left_at) > CHECK_SECONDS:
+                self.lost(rank)
 
     def _check_deadlock(self) -> None:
         """A rank that is seen twice in a call which needs a waiting one is stuck there."""
@@ -215,24 +249,52 @@ class Monitor:
     def _status(self) -> Status:
         frames, progress, launched = working_frames(), self._team.progress(), self._aborter.launched
         stack = format_stacks(frames, limit=20)
-        return Status(progress, self._is_waiting(), self.is_retired, torch_collective(frames), stack, launched)
+        call, since_saving = torch_collective(frames), time.monotonic() - self._saved_at
+        return Status(progress, self._is_waiting(), self.is_retired, call, stack, launched, since_saving)
 
     def _tick(self) -> None:
         if not self._is_waiting():
             self._board.resign(_ASKER)
-        run = self._team.run
-        if self.is_retired or run is None or self._team.world is not self._team:
+        if self._team.run is not None and self._team.world is self._team and not self._has_noticed:
+            self._watch_torch_call()
+
+    def _watch_torch_call(self) -> None:
+        call = torch_collective(working_frames())
+        number = self._team.progress().torch_calls
+        watched_number, start = self._torch_wait
+        if call is None or number != watched_number:
+            self._torch_wait = number, time.monotonic()
+            self._board.resign(_TORCH_ASKER)
+        elif (seconds := time.monotonic() - start) >= REPORT_SECONDS:
+            self._torch_wait = number, float("inf")  # it is reported once
+            self._board.in_background(lambda: self._report(_TORCH_ASKER, call, seconds))
+
+    # These run in the lifelines' thread, since the board's blocks if the store's host has vanished.
+
+    def _guard(self, lifelines: Lifelines) -> None:
+        now, run = time.monotonic(), self._team.run
+        # A rank that waits for others to enter a save is not saving, or one that is stuck would never be named.
+        waits_for_others = self._team.control.is_waiting and now - self._last_wait_time < 4 * POLL_SECONDS
+        if not waits_for_others and is_saving():
+            self._saved_at = now
+        if self.is_retired:
             return
+        if lifelines.gone:
+            self._death_time = min(self._death_time, now)
+        if now - self._death_time > _OBITUARY_SECONDS:
+            self._note(self._team.faults, describe_gone(sorted(lifelines.gone)))
+        if run is None:
+            return
+        lifelines.allow_silence(silence_within(run.grace_period))
         if not self._board.reachable and not self._has_noticed:
             self._note(self._team.faults, STORE_IS_GONE)
-        is_overdue = self._fault is not None and time.monotonic() - self._fault_time > GRACE_SECONDS
-        if self._fault is not None and run.device.type == "cuda":
-            self._guard_device(self._fault, run.device, is_overdue)
-        if self._has_noticed:
+        if (fault := self._fault) is None:
             return
-        if is_overdue:
+        if run.device.type == "cuda":
+            self._guard_device(fault, run.device, is_overdue=now - self._fault_time > GRACE_SECONDS)
+        spared_until = min(max(self._fault_time, self._saved_at), self._fault_time + run.timeout)
+        if not self._has_noticed and now - spared_until > GRACE_SECONDS:
             self._end_process()
-        self._watch_torch_call()
 
     def _guard_device(self, fault: str, device: torch.device, is_overdue: bool) -> None:
         """The host may be blocked, also in a callback that has heard of the error, and an abort can hang too."""
@@ -248,17 +310,6 @@ class Monitor:
         stack = format_stacks(working_frames(), limit=8)
         print(f"RankError: Rank {self._rank} is ended: {self._fault}\nIt was at:\n{stack}", file=sys.stderr, flush=True)
         os._exit(1)
-
-    def _watch_torch_call(self) -> None:
-        call = torch_collective(working_frames())
-        number = self._team.progress().torch_calls
-        watched_number, start = self._torch_wait
-        if call is None or number != watched_number:
-            self._torch_wait = number, time.monotonic()
-            self._board.resign(_TORCH_ASKER)
-        elif (seconds := time.monotonic() - start) >= REPORT_SECONDS:
-            self._torch_wait = number, float("inf")  # it is reported once
-            self._board.in_background(lambda: self._report(_TORCH_ASKER, call, seconds))
 
 
 def check_world(team: "Team") -> None:

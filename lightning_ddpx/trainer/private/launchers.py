@@ -1,25 +1,53 @@
 """Lightning's launchers, and the part of the strategy that chooses one."""
 
+import contextlib
+import multiprocessing.connection
+import os
+import signal
+import subprocess
+import threading
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch.distributed as dist
+from lightning.fabric.utilities.distributed import _init_dist_connection, _set_num_threads_if_needed
+from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from lightning.pytorch.trainer.call import _interrupt
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_utilities import apply_to_collection
 from torch import nn
+from torch.multiprocessing import ProcessExitedException
 
 from lightning_ddpx.comm.groups import disconnect
-from lightning_ddpx.run.processes import launching_ranks
+from lightning_ddpx.comm.reports import RankError
+from lightning_ddpx.run import processes
+from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
 from lightning_ddpx.sharding.pending import PendingRows
+from lightning_ddpx.trainer.private.compat import running_trainer_of
+
+_STOPPED = "stopped by SIGTERM"  # what the first rank sends its parent in place of results
 
 
 class StrategyBase(DDPStrategy):
     """`DDPStrategy`, with public names for the private parts that ours needs."""
+
+    timeout: float
+    withholding: contextlib.ExitStack | None = None
+
+    @property
+    def requeue_signal(self) -> int | None:
+        cluster = self.cluster_environment
+        return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) else None
 
     def use_layer_sync(self, ours: LayerSync) -> None:
         if type(self._layer_sync) is TorchSyncBatchNorm:
@@ -31,6 +59,40 @@ class StrategyBase(DDPStrategy):
         is_lightnings = isinstance(launcher, _SubprocessScriptLauncher | _MultiProcessingLauncher)
         return list(launcher.procs) if is_lightnings else []  # type: ignore[union-attr]
 
+    def scripts_launched_here(self) -> dict[int, subprocess.Popen]:
+        """By rank."""
+        return self.launcher.children if isinstance(self.launcher, ScriptLauncher) else {}
+
+    def make_default_group(self, store: dist.Store) -> None:
+        """As Lightning's `setup_distributed` would, but through this store."""
+        assert self.cluster_environment is not None
+        reset_seed()
+        device = None if self.root_device.type == "cpu" else self.root_device
+        backend = self._get_process_group_backend()
+        _init_dist_connection(self.cluster_environment, backend, store=store, timeout=self._timeout, device_id=device)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        if isinstance(self.launcher, ProcessLauncher):
+            self.launcher.note_meeting(self.local_rank)
+
+    def withhold_checkpoints(self, all_callbacks: bool = False) -> None:
+        """Until `teardown`. This process has neither trained nor restored, so `on_exception` must not save."""
+        if (trainer := running_trainer_of(self.lightning_module)) is None or self.withholding is not None:
+            return
+        callbacks = [] if all_callbacks else trainer.callbacks  # type: ignore[attr-defined]
+        self.withholding = undo = contextlib.ExitStack()
+        undo.enter_context(
+            assigned(trainer, "callbacks", [one for one in callbacks if not isinstance(one, Checkpoint)])
+        )
+        undo.enter_context(assigned(trainer, "save_checkpoint", lambda *_, **__: None))
+
+    def teardown(self) -> None:
+        if self.withholding is not None:
+            self.withholding.close()
+            self.withholding = None
+        super().teardown()
+
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
         if self._start_method == "popen":
@@ -40,27 +102,117 @@ class StrategyBase(DDPStrategy):
 
 
 class ScriptLauncher(_SubprocessScriptLauncher):
-    def _call_children_scripts(self) -> None:
-        with launching_ranks():
-            super()._call_children_scripts()
+    """Without Lightning's observer, which kills this rank within 5 s of another's failure, even while it saves."""
+
+    @property
+    def children(self) -> dict[int, subprocess.Popen]:
+        return dict(enumerate(self.procs, start=self.cluster_environment.node_rank() * self.num_processes + 1))
+
+    def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
+        if not self.cluster_environment.creates_processes_externally:
+            with processes.launching_ranks():
+                self._call_children_scripts()
+            processes.observe(self.children, trainer.strategy.timeout)
+        _set_num_threads_if_needed(num_processes=self.num_processes)
+        try:
+            return function(*args, **kwargs)
+        except RankError as error:
+            has_met = trainer.strategy.withholding is None  # otherwise this rank has ended the others itself
+            if has_met and any(child.poll() == -signal.SIGTERM for child in self.procs):  # it came between two runs
+                raise SIGTERMException(processes.status_after_sigterm()) from error
+            raise
 
 
 class ProcessLauncher(_MultiProcessingLauncher):
     """Under spawn and fork, Lightning handles exceptions only in the parent, which is not a rank."""
 
+    _strategy: StrategyBase
+    has_met: Any = None  # a flag for each rank, in shared memory
+    has_sigterm = False
+    deserter: int | None = None
+
+    def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
+        self.procs, self.has_sigterm, self.deserter = [], False, None
+        self.has_met = multiprocessing.get_context(self._start_method).RawArray("b", self._strategy.num_processes)
+        is_over = threading.Event()
+        threading.Thread(target=self.supervise, args=[self.has_met, is_over], daemon=True).start()
+        try:
+            with processes.handling(signal.SIGTERM, partial(self.pass_on_sigterm, os.getpid())):
+                results = super().launch(function, *args, trainer=trainer, **kwargs)
+            if self.has_sigterm:  # it came after the ranks' last vote
+                raise SIGTERMException(processes.status_after_sigterm())
+            return results
+        except ProcessExitedException as error:
+            self._strategy.withhold_checkpoints()
+            if self.deserter is not None:
+                rank = self._strategy.node_rank * self._strategy.num_processes + self.deserter
+                raise RankError(processes.describe_early_exit(rank, self.procs[self.deserter].exitcode or 0)) from None
+            if processes.is_from_sigterm(error.exit_code):
+                raise SIGTERMException(processes.status_after_sigterm()) from None
+            raise
+        except BaseException as error:
+            self._strategy.withhold_checkpoints(all_callbacks=isinstance(error, SIGTERMException))  # the ranks ran them
+            raise
+        finally:
+            is_over.set()
+            self.has_met = None
+
+    def supervise(self, has_met: Any, is_over: threading.Event) -> None:
+        """torch ends the other ranks if one fails, but not if it exits with 0."""
+        while not self.procs:
+            if is_over.wait(0.02):
+                return
+        if self.has_sigterm:  # it came while they were being started
+            self.kill(signal.SIGTERM)
+        self.deserter = processes.find_deserter(self.procs, has_met, is_over)
+        if self.deserter is not None:
+            self.kill(signal.SIGKILL)
+
+    def pass_on_sigterm(self, parent: int) -> None:
+        if os.getpid() != parent:  # a forked rank has inherited the handler, and has yet to begin
+            os._exit(processes.status_after_sigterm())
+        self.has_sigterm = True
+        self.kill(signal.SIGTERM)
+
+    def kill(self, signum: int) -> None:
+        """Lightning's asks each process whether it lives, which can take its exit code from torch's `join`."""
+        ended = multiprocessing.connection.wait([process.sentinel for process in self.procs], timeout=0)
+        for process in self.procs:
+            if process.pid is not None and process.sentinel not in ended:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process.pid, signum)
+
+    def note_meeting(self, local_rank: int) -> None:
+        if self.has_met is not None:
+            self.has_met[local_rank], self.has_met = True, None  # which could not be pickled again
+
     def _wrapping_function(
-        self, number: int, trainer: Any, function: Callable, args: Any, kwargs: Any, *rest: Any
+        self, number: int, trainer: Any, function: Callable, args: Any, kwargs: Any, results: Any, *rest: Any
     ) -> None:  # type: ignore[override]
+        if self._start_method == "fork":
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # or Lightning would call the parent's handler after its own
         if self._start_method == "spawn":  # Lightning would do this too, and so read every table whole
             apply_to_collection((args, kwargs), nn.Module, _unshare)
             self._start_method = "forkserver"
         try:
-            super()._wrapping_function(number, trainer, function, args, kwargs, *rest)
+            super()._wrapping_function(number, trainer, function, args, kwargs, results, *rest)
         except BaseException as error:
-            self._strategy.on_exception(error)
-            raise
+            if not (isinstance(error, SIGTERMException) and trainer.received_sigterm):
+                self._strategy.on_exception(error)
+                raise
+            _interrupt(trainer, error)
+            trainer._teardown()
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            if number == 0:  # the ranks exit with 0, since torch would end the others at the first that does not
+                results.put(_STOPPED)
         finally:
             disconnect()  # a forked process runs no exit handlers
+
+    def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
+        if worker_output == _STOPPED:
+            raise SIGTERMException(processes.status_after_sigterm())
+        super()._recover_results_in_main_process(worker_output, trainer)
 
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
         with whole_tables_only_if(self._strategy.local_rank == 0 and trainer.state.fn == TrainerFn.FITTING):

@@ -7,6 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ddpx.run.patches import extended
+from lightning_ddpx.run.processes import status_after_sigterm
 from lightning_ddpx.run.scope import Scope
 
 if TYPE_CHECKING:
@@ -26,8 +27,7 @@ def mark_terminated(trainer: Trainer) -> None:
 def stop_for_sigterm(trainer: Trainer) -> SIGTERMException:
     """What to raise once a vote has told of one."""
     mark_terminated(trainer)
-    # If another rank exits with an error, Lightning kills rank 0, which may be saving.
-    return SIGTERMException(143 if trainer.is_global_zero else 0)
+    return SIGTERMException(status_after_sigterm())
 
 
 class SignalConnector(_SignalConnector):
