@@ -13,6 +13,7 @@ from lightning_ddpx.comm.groups import world_team
 from lightning_ddpx.comm.rendezvous import EarlySigterm, Rendezvous
 from lightning_ddpx.comm.watchdog.lifelines import silence_within
 from lightning_ddpx.run import processes
+from lightning_ddpx.trainer.private.compat import running_trainer_of
 
 if TYPE_CHECKING:
     from lightning_ddpx.trainer.strategy import DDPXStrategy
@@ -32,7 +33,7 @@ def meet(strategy: "DDPXStrategy", timeout: float) -> None:
     except BaseException as error:
         for child in children.values():  # those that are still loading the script have heard of nothing
             child.terminate()
-        strategy.withhold_checkpoints()
+        strategy.withhold_checkpoints(running_trainer_of(strategy.lightning_module))
         if isinstance(error, EarlySigterm):
             raise SIGTERMException(processes.status_after_sigterm()) from None
         raise

@@ -33,7 +33,6 @@ from lightning_ddpx.run import processes
 from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
 from lightning_ddpx.sharding.pending import PendingRows
-from lightning_ddpx.trainer.private.compat import running_trainer_of
 
 _STOPPED = "stopped by SIGTERM"  # what the first rank sends its parent in place of results
 
@@ -76,9 +75,9 @@ class StrategyBase(DDPStrategy):
         if isinstance(self.launcher, ProcessLauncher):
             self.launcher.note_meeting(self.local_rank)
 
-    def withhold_checkpoints(self, all_callbacks: bool = False) -> None:
+    def withhold_checkpoints(self, trainer: Trainer | None, all_callbacks: bool = False) -> None:
         """Until `teardown`. This process has neither trained nor restored, so `on_exception` must not save."""
-        if (trainer := running_trainer_of(self.lightning_module)) is None or self.withholding is not None:
+        if trainer is None or self.withholding is not None:
             return
         callbacks = [] if all_callbacks else trainer.callbacks  # type: ignore[attr-defined]
         self.withholding = undo = contextlib.ExitStack()
@@ -144,7 +143,7 @@ class ProcessLauncher(_MultiProcessingLauncher):
                 raise SIGTERMException(processes.status_after_sigterm())
             return results
         except ProcessExitedException as error:
-            self._strategy.withhold_checkpoints()
+            self._strategy.withhold_checkpoints(trainer)
             if self.deserter is not None:
                 rank = self._strategy.node_rank * self._strategy.num_processes + self.deserter
                 raise RankError(processes.describe_early_exit(rank, self.procs[self.deserter].exitcode or 0)) from None
@@ -152,7 +151,8 @@ class ProcessLauncher(_MultiProcessingLauncher):
                 raise SIGTERMException(processes.status_after_sigterm()) from None
             raise
         except BaseException as error:
-            self._strategy.withhold_checkpoints(all_callbacks=isinstance(error, SIGTERMException))  # the ranks ran them
+            ranks_ran_callbacks = isinstance(error, SIGTERMException)
+            self._strategy.withhold_checkpoints(trainer, all_callbacks=ranks_ran_callbacks)
             raise
         finally:
             is_over.set()
