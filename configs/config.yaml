@@ -14,6 +14,7 @@ task: pretrain  # embed or probe
 seed: 0
 output_dir: null  # null: a new folder under outputs/
 ckpt_path: null  # the checkpoint to resume, to embed with or to probe
+resume: null  # auto: go on from output_dir's last checkpoint, if there is one
 checkpoint_every_n_steps: 500  # and after epochs, as long as that takes under a tenth of the time
 profile: false  # report where a training step's time goes
 
@@ -52,6 +53,7 @@ hydra:
         trainer.max_epochs=50     the length of pre-training
         data.batch_size=256       of all ranks together
         ckpt_path=FILE            resume pre-training
+        resume=auto               go on from output_dir's checkpoint, if there is one
         logger=tensorboard        in place of CSV
         probe.held_out=true       score held_out too
         --multirun seed=0,1,2     a job for each value, in a folder of its own

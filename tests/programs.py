@@ -20,7 +20,7 @@ import torch
 from tests.ranks import start_process
 
 NO_SPARES = "DDPX_TEST_NO_SPARES"  # with this variable set, whatever a program starts is a new interpreter
-_SPARES = 2
+SPARES = "DDPX_TEST_SPARES"  # how many of the processes that it starts are loaded already
 
 
 class Program:
@@ -85,7 +85,7 @@ def _run(arguments, cwd, environment):
     os.environ.update(environment)
     rank_zero_only.rank = _get_rank() or 0  # Lightning reads it on import
     if NO_SPARES not in environment and "LOCAL_RANK" not in environment:
-        for _ in range(_SPARES):
+        for _ in range(int(environment.get(SPARES, 2))):
             _Popen.fork_a_spare()
         subprocess.Popen = _Popen
 

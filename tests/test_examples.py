@@ -22,6 +22,7 @@ def run_example(name, cwd):
     ("name", "low", "high"),
     [
         ("strategy", 0, 0.01),
+        ("elastic", 0, 0.01),
         ("mixin", 0, 0.5),
         ("two_towers", 0.8, 1),
         ("language_model", 0, 0.1),

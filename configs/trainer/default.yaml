@@ -5,14 +5,14 @@ logger: ${logger}
 default_root_dir: ${output_dir}
 
 accelerator: auto  # CUDA if there is any, else the CPU
-devices: auto  # every GPU, or two CPU ranks
+devices: auto  # the ranks that torchrun or srun starts on a node; else every GPU, or two CPU ranks
 max_epochs: null  # null: 20, unless max_steps is set
 num_sanity_val_steps: 0  # the run begins with a whole validation anyway
 log_every_n_steps: 10
 enable_model_summary: false
 
 # From here on, Lightning's defaults.
-num_nodes: 1
+num_nodes: 1  # auto: as many as torchrun or SLURM has
 precision: null
 min_epochs: null
 max_steps: -1

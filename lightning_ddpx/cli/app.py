@@ -33,6 +33,7 @@ from lightning_ddpx.cli.overrides import (
 from lightning_ddpx.cli.pretrain import pretrain
 from lightning_ddpx.cli.probe import probe
 from lightning_ddpx.cli.quiet import quieten
+from lightning_ddpx.cli.restarts import check_resume, follow_launcher
 from lightning_ddpx.cli.settings import check_types
 
 _TASKS = {"pretrain": pretrain, "embed": embed, "probe": probe}
@@ -62,10 +63,12 @@ def _run_job(config: DictConfig) -> None:
         if not isinstance(config.task, str) or config.task not in _TASKS:
             raise ValueError(f"task={config.task} does not exist. The tasks are: {', '.join(_TASKS)}.")
         check_paths(config)
+        check_resume(config.get("resume"), has_fixed_folder=config.output_dir is not None)
         output_dir = _output_dir(config)
         config.output_dir = str(output_dir).replace("${", r"\${")
         settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         check_keys(settings, given)
+        follow_launcher(settings["trainer"])
         check_types(settings)
         check_fit(settings, {key: source for key, source in from_files.items() if key not in given})
     arguments = _arguments_to_repeat(output_dir)

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ddpx.cli.divergence import diverged_at
 from lightning_ddpx.meds.atomic import partial_path, publish, writing
@@ -34,11 +35,11 @@ class LastCheckpoint(Checkpoint):
     def __init__(self, path: Path, every_n_steps: int) -> None:
         self.path, self.every_n_steps = path, every_n_steps
         self._saved_step: int | None = None
-        self._step_before = 0
+        self._step_before, self._has_trained = 0, False
         self._rest_until = 0.0
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any, **__: Any) -> None:
-        self._step_before = trainer.global_step
+        self._step_before, self._has_trained = trainer.global_step, True
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
         step = trainer.global_step
@@ -58,6 +59,11 @@ class LastCheckpoint(Checkpoint):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._save(trainer)  # the only hook of a run that has no step left to take
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        # Only SIGTERM stops all ranks between steps. Before the first batch there is nothing new, or nothing restored.
+        if isinstance(exception, SIGTERMException) and self._has_trained:
+            self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
         if trainer.global_step == self._saved_step or diverged_at(trainer) is not None:

@@ -11,7 +11,10 @@ from omegaconf import DictConfig, OmegaConf
 
 from lightning_ddpx.cli.config_files import leaves
 
-_KEYS = "task seed output_dir ckpt_path checkpoint_every_n_steps profile probe data model loss strategy trainer logger"
+_KEYS = (
+    "task seed output_dir ckpt_path resume checkpoint_every_n_steps profile "
+    "probe data model loss strategy trainer logger"
+)
 _PATHS = ("data.root", "data.labels", "data.cache_dir", "ckpt_path", "output_dir", "logger.save_dir")
 # Arguments that the run fills in, and from what.
 _SUPPLIED = {
@@ -23,7 +26,7 @@ _SUPPLIED = {
     "model.encoder.vocabulary_size": "the data",
 }
 _ONLY_FOR_TRAINING = (
-    *("checkpoint_every_n_steps", "profile", "loss", "logger", "data.views", "data/views", "data.seed"),
+    *("resume", "checkpoint_every_n_steps", "profile", "loss", "logger", "data.views", "data/views", "data.seed"),
     *("model.optimizer", "model.scheduler", "model.dropout", "model.projection_width", "model.micro_batch_size"),
     *("model.encoder.dropout", "model.encoder.sharded", "trainer.max_", "trainer.min_", "trainer.accumulate"),
     *("trainer.limit_train", "trainer.limit_val", "trainer.val_", "trainer.check_val", "trainer.gradient_clip"),

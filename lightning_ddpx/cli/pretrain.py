@@ -18,7 +18,8 @@ from lightning_ddpx.cli.assemble import (
 )
 from lightning_ddpx.cli.divergence import diverged_at
 from lightning_ddpx.cli.exits import exit_if_terminated, exit_together, user_errors
-from lightning_ddpx.cli.inputs import as_path, begin_output, list_outputs, seed
+from lightning_ddpx.cli.inputs import begin_output, list_outputs, seed
+from lightning_ddpx.cli.restarts import find_checkpoint
 from lightning_ddpx.cli.resume import check_changes, check_resumable
 from lightning_ddpx.meds import MEDSDataModule
 from lightning_ddpx.meds.atomic import write_text
@@ -32,8 +33,9 @@ _SHOWN = ("val_loss", "val_recall_at_1", "val_recall_at_10", "val_mrr", "val_ali
 
 def pretrain(settings: dict[str, Any], given: set[str]) -> None:
     output_dir = Path(settings["output_dir"])
-    ckpt_path = as_path(settings["ckpt_path"])
     with user_errors():
+        ckpt_path = find_checkpoint(settings)
+        settings["ckpt_path"] = ckpt_path and str(ckpt_path)
         seed(settings["seed"])
         checkpoint = read_checkpoint(ckpt_path) if ckpt_path else None
         trainer = build_trainer(settings)
@@ -49,7 +51,8 @@ def pretrain(settings: dict[str, Any], given: set[str]) -> None:
             _begin_output(output_dir, settings, ckpt_path, changes)
     data.setup("fit")  # says what was read; left to spawned ranks, it would do so at every launch
 
-    before = _score(trainer, model, data, ckpt_path)
+    # A restart is a part of one run, whose `before` is the untrained model's.
+    before = _score(trainer, model, data, None if settings.get("resume") else ckpt_path)
     trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
     exit_if_terminated(trainer)
     if (step := diverged_at(trainer)) is not None:
@@ -76,7 +79,7 @@ def _begin_output(output_dir: Path, settings: dict[str, Any], ckpt_path: Path | 
     if ckpt_path:
         print(f"Resuming {ckpt_path}" + (f", which had {changes}" if changes else ""), flush=True)
     elif (output_dir / CHECKPOINT).exists():
-        print(f"Starting afresh: {output_dir / CHECKPOINT} will be replaced. To resume it, set ckpt_path.", flush=True)
+        print(f"Starting afresh: {output_dir / CHECKPOINT} will be replaced. To go on, set resume=auto.", flush=True)
     if stale := [name for name in _FROM_CHECKPOINT if (output_dir / name).exists()]:
         print(f"From an earlier checkpoint, and not updated by this run: {', '.join(stale)}", flush=True)
 

@@ -23,7 +23,7 @@ _ON_REQUEST = (
     ("trainer.precision",),
 )
 # These follow from other keys, or play no part in pre-training.
-_UNSAID = ("ckpt_path", "output_dir", "probe.", "data.labels", "logger.save_dir")
+_UNSAID = ("ckpt_path", "resume", "output_dir", "probe.", "data.labels", "logger.save_dir")
 _UNSAID_OF_TRAINER = ("trainer.default_root_dir", "trainer.logger", "trainer.strategy.")
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 from lightning.pytorch import Callback
@@ -52,6 +53,26 @@ class Terminate(Kill):
     def on_exception(self, trainer, module, exception):
         Path(f"rank {trainer.global_rank}, step {trainer.global_step}, {type(exception).__name__}").touch()
         trainer.strategy.barrier()  # all ranks are still there, as a last checkpoint needs
+
+
+class Pace(Callback):
+    """Appends the time, the step and the number of ranks to `steps`. It crawls while the file `crawl` exists."""
+
+    def on_train_batch_end(self, trainer, *_):
+        if trainer.is_global_zero:
+            with Path("steps").open("a") as file:
+                print(time.time(), trainer.global_step, trainer.world_size, file=file)
+        time.sleep(0.5 if Path("crawl").exists() else 0)
+
+
+class Mishaps(Callback):
+    """The last rank gets SIGKILL at the first start, and SIGTERM at the second."""
+
+    def on_before_optimizer_step(self, trainer, *_):
+        start = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+        number = {(0, 1): signal.SIGKILL, (1, 3): signal.SIGTERM}.get((start, trainer.global_step))
+        if number and trainer.global_rank == trainer.world_size - 1:
+            os.kill(os.getpid(), number)
 
 
 class Spoil(Callback):
