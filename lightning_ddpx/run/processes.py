@@ -13,7 +13,8 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.process import BaseProcess
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 from lightning_ddpx.comm import rendezvous
 from lightning_ddpx.comm.groups import world_team
@@ -35,17 +36,33 @@ def is_from_sigterm(status: int | None) -> bool:
     return status in (status_after_sigterm(), -signal.SIGTERM)
 
 
+class _Handler(NamedTuple):
+    handle: Callable[[], None]
+    before: Any
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.handle()
+        if callable(self.before):
+            self.before(number, frame)
+
+
 @contextlib.contextmanager
-def handling(number: int, handle: Callable[[], None]) -> Iterator[None]:
-    """Only the main thread can handle a signal, so in any other this does nothing."""
+def handling_sigterm(handle: Callable[[], None]) -> Iterator[None]:
+    """A handler of the user's still runs. Only the main thread can set one, so in any other this does nothing."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(number, lambda *_: handle())
+    signal.signal(signal.SIGTERM, _Handler(handle, signal.getsignal(signal.SIGTERM) or signal.SIG_DFL))
     try:
         yield
     finally:
-        signal.signal(number, signal.SIG_DFL if before is None else before)
+        stop_handling_sigterm()
+
+
+def stop_handling_sigterm() -> None:
+    """Also for a forked process that has inherited the handler."""
+    if isinstance(handler := signal.getsignal(signal.SIGTERM), _Handler):
+        signal.signal(signal.SIGTERM, handler.before)
 
 
 # Before the ranks have met

@@ -5,13 +5,16 @@ import signal
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch.distributed as dist
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ddpx.comm.addresses import interface_for_default_group
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import world_team
 from lightning_ddpx.comm.rendezvous import EarlySigterm, Rendezvous
+from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.watchdog.lifelines import silence_within
+from lightning_ddpx.comm.watchdog.monitor import STORE_IS_GONE
 from lightning_ddpx.run import processes
 from lightning_ddpx.trainer.private.compat import running_trainer_of
 
@@ -28,7 +31,7 @@ def meet(strategy: "DDPXStrategy", timeout: float) -> None:
     silent_seconds = silence_within(strategy.grace_period)
     rendezvous = Rendezvous(strategy.global_rank, strategy.world_size, timeout, silent_seconds, find_fault)
     try:
-        with processes.handling(signal.SIGTERM, partial(setattr, rendezvous, "has_sigterm", True)):
+        with processes.handling_sigterm(partial(setattr, rendezvous, "has_sigterm", True)):
             _connect(strategy, rendezvous)
     except BaseException as error:
         for child in children.values():  # those that are still loading the script have heard of nothing
@@ -43,13 +46,8 @@ def meet(strategy: "DDPXStrategy", timeout: float) -> None:
 
 def _connect(strategy: "DDPXStrategy", rendezvous: Rendezvous) -> None:
     cluster: Any = strategy.cluster_environment
-    uses_gloo = strategy.process_group_backend == "gloo" or strategy.root_device.type == "cpu"
     try:
-        store = rendezvous.gather(cluster.main_address, cluster.main_port)
-        with contextlib.ExitStack() as undo:
-            if strategy.num_nodes > 1 and uses_gloo:
-                undo.enter_context(interface_for_default_group(store, strategy.global_rank, strategy.world_size))
-            strategy.make_default_group(store)
+        _make_group(strategy, rendezvous.gather(cluster.main_address, cluster.main_port))
         team = world_team()
         team.set_defaults(team.backend, strategy.timeout)
         team.connect(strategy.backend)
@@ -60,3 +58,14 @@ def _connect(strategy: "DDPXStrategy", rendezvous: Rendezvous) -> None:
     rendezvous.close()
     if any(votes.values()):
         raise EarlySigterm
+
+
+def _make_group(strategy: "DDPXStrategy", store: dist.Store) -> None:
+    uses_gloo = strategy.process_group_backend == "gloo" or strategy.root_device.type == "cpu"
+    try:
+        with contextlib.ExitStack() as undo:
+            if strategy.num_nodes > 1 and uses_gloo:
+                undo.enter_context(interface_for_default_group(store, strategy.global_rank, strategy.world_size))
+            strategy.make_default_group(store)
+    except dist.DistNetworkError as error:
+        raise RankError(f"Rank {strategy.global_rank} cannot start: {STORE_IS_GONE}") from error

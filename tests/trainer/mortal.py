@@ -81,6 +81,9 @@ class Actor:
         torch.save(SlowToWrite(), self.folder / "partial")
         (self.folder / "partial").rename(self.folder / "saved")
 
+    def checkpoint(self):
+        self.trainer.save_checkpoint(self.folder / "checkpoint")
+
     def announce(self):
         (self.folder / f"pid {self.rank}").write_text(str(os.getpid()))
 
@@ -111,6 +114,7 @@ def main(folder, acts=None, strategy=None, workers=0, devices=2, num_nodes=1, ma
     strategy = Strategy(**strategy or {})
     strategy.actor = Actor(folder, acts or {})
     job = trainer(strategy, devices=devices, num_nodes=num_nodes, max_epochs=max_epochs, **options)
+    strategy.actor.trainer = job
     job.callbacks += [Acts(), OnExceptionCheckpoint(folder)]
     model, loader = Regression(0), DataLoader([row % 24 for row in range(240)], batch_size=2, num_workers=workers)
     job.fit(model, loader)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import time
@@ -92,15 +93,14 @@ def test_a_rank_that_holds_the_gil_or_is_stopped_is_not_dead(tmp_path):
         assert job.ends_within(60) == 0, job.output
 
 
-@pytest.mark.parametrize(("lost", "named"), [(0, "rank 0 and rank 1"), full(1, "rank 2 and rank 3")])
+@pytest.mark.parametrize(("lost", "named"), [(0, "rank [01]"), full(1, "rank [23]")])
 def test_a_host_that_vanishes_is_missed(hosts, nodes, lost, named):
     jobs = nodes(hosts, MASTER_ADDRESSES, acts=RUNNING, strategy=HASTY)
     jobs[0].pid(0)
     ip("-n", hosts[lost], "link", "set", "wire", "down")
     jobs[lost].process.kill()
     assert exits(jobs[1 - lost]) == 1
-    # Each end of the ring may miss its own neighbour up to a keepalive before the other does.
-    assert any(f"{ranks} has exited" in jobs[1 - lost].output for ranks in (named, *named.split(" and ")))
+    assert re.search(f"{named} ha(s|ve) exited", jobs[1 - lost].output), jobs[1 - lost].output
 
 
 # Before the ranks have met
@@ -163,6 +163,12 @@ def test_the_grace_period_waits_for_a_save(tasks, tmp_path):
     started = tasks(2, acts={0: {"step": "save"}, 1: {"step": "terminate"}}, strategy=HASTY)
     assert [exits(task) for task in started] == [143, 143], started[1].output
     assert (tmp_path / "saved").exists() and (tmp_path / "on_exception.ckpt").exists()
+
+
+@pytest.mark.full
+def test_waiting_for_a_stuck_rank_to_enter_a_save_is_not_saving(tasks):
+    first, _ = tasks(2, acts={0: {"step": "terminate checkpoint"}, 1: {"step": "stall"}}, strategy=HASTY)
+    assert_fails(first, "SIGTERM was received")
 
 
 @pytest.mark.parametrize("saver", [0, full(1)])

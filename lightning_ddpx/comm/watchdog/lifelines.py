@@ -53,7 +53,7 @@ class Lifelines:
         _RINGS.add(self)
 
         mine = (address, self._listener.getsockname()[1]), self._secret
-        endpoint, secret = meeting.share("lifeline", mine, range(meeting.size))[following]
+        endpoint, secret = meeting.share("lifeline", mine, [meeting.rank, following])[following]
         try:
             line = socket.create_connection(endpoint, _CONNECT_SECONDS)
             self._add(line, following)

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -319,5 +319,7 @@ def check_world(team: "Team") -> None:
         monitor.check()
 
 
-def describe_gone(ranks: Iterable[int]) -> str:
+def describe_gone(ranks: Sequence[int]) -> str:
+    if len(ranks) > 1:
+        return f"{name_ranks(ranks)} have exited, were killed or cannot be reached."
     return f"{name_ranks(ranks) or 'a rank'} has exited, was killed or cannot be reached."

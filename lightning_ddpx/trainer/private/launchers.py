@@ -137,7 +137,7 @@ class ProcessLauncher(_MultiProcessingLauncher):
         is_over = threading.Event()
         threading.Thread(target=self.supervise, args=[self.has_met, is_over], daemon=True).start()
         try:
-            with processes.handling(signal.SIGTERM, partial(self.pass_on_sigterm, os.getpid())):
+            with processes.handling_sigterm(partial(self.pass_on_sigterm, os.getpid())):
                 results = super().launch(function, *args, trainer=trainer, **kwargs)
             if self.has_sigterm:  # it came after the ranks' last vote
                 raise SIGTERMException(processes.status_after_sigterm())
@@ -190,8 +190,7 @@ class ProcessLauncher(_MultiProcessingLauncher):
     def _wrapping_function(
         self, number: int, trainer: Any, function: Callable, args: Any, kwargs: Any, results: Any, *rest: Any
     ) -> None:  # type: ignore[override]
-        if self._start_method == "fork":
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)  # or Lightning would call the parent's handler after its own
+        processes.stop_handling_sigterm()  # or Lightning would call the parent's handler after its own
         if self._start_method == "spawn":  # Lightning would do this too, and so read every table whole
             apply_to_collection((args, kwargs), nn.Module, _unshare)
             self._start_method = "forkserver"
