@@ -12,9 +12,10 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from lightning_ddpx.comm import rendezvous
 from lightning_ddpx.comm.groups import world_team
@@ -36,7 +37,8 @@ def is_from_sigterm(status: int | None) -> bool:
     return status in (status_after_sigterm(), -signal.SIGTERM)
 
 
-class _Handler(NamedTuple):
+@dataclass(frozen=True)
+class _Handler:
     handle: Callable[[], None]
     before: Any
 
