@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.programs import output_of
+from tests.programs import output_of, run_python
 from tests.ranks import free_port
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -31,6 +32,33 @@ def run_example(name, cwd):
 )
 def test_the_example_learns(name, low, high, tmp_path):
     assert low <= float(re.findall(r"\w+: (\d\.\d{4})$", run_example(name, tmp_path), re.MULTILINE)[-1]) <= high
+
+
+KILLING = """
+import itertools, os, runpy, signal, sys
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+steps = itertools.count(1)
+register_optimizer_step_post_hook(lambda *_: next(steps) == 7 and os.kill(os.getpid(), signal.Signals[sys.argv[2]]))
+runpy.run_path(sys.argv[1], run_name="__main__")
+"""
+
+
+@pytest.mark.full
+def test_the_elastic_example_ends_alike_after_restarts_on_other_ranks(tmp_path):
+    def start(folder, ranks, *arguments):
+        (folder := tmp_path / folder).mkdir(exist_ok=True)
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
+        run_python([*torchrun, *arguments], folder)
+        return torch.load(folder / "elastic/last.ckpt")
+
+    example, killing = EXAMPLES / "elastic.py", tmp_path / "killing.py"
+    killing.write_text(KILLING)
+    assert start("broken", 2, killing, example, "SIGTERM")["global_step"] == 7
+    assert start("broken", 1, killing, example, "SIGKILL")["global_step"] == 10
+    got, want = start("broken", 3, example), start("whole", 1, example)
+    assert got["global_step"] == want["global_step"] == 100
+    torch.testing.assert_close(got["state_dict"], want["state_dict"], rtol=0, atol=1e-6)
 
 
 def test_barlow_twins_passes_the_check(tmp_path):

@@ -69,7 +69,7 @@ def assert_fails(job, words):
         ({1: {"step": "fork die"}}, 2),
         ({1: {"step": "fork die"}, 0: {"step": "barrier"}, 2: {"step": "barrier"}, 3: {"step": "barrier"}}, 4),
         full({1: {"step": "fork quit"}}, 3),
-        ({1: {"between": "fork leave"}}, 2),
+        full({1: {"between": "fork leave"}}, 2),
     ],
     ids=["waiting", "in torch's call", "status 0", "between runs"],
 )
@@ -128,7 +128,7 @@ def test_a_rank_that_never_comes_ends_the_other_node_too(nodes):
 
 
 @pytest.mark.parametrize(
-    ("rank", "place"), [(1, "arrived"), full(1, "grouped"), full(0, "arrived"), full(0, "grouped")]
+    ("rank", "place"), [full(1, "arrived"), full(1, "grouped"), (0, "arrived"), full(0, "grouped")]
 )
 def test_a_rank_that_dies_during_the_rendezvous_ends_the_others(tasks, rank, place):
     started = tasks(3, acts={rank: {place: "die"}}, strategy=HASTY)
