@@ -187,6 +187,10 @@ def forget_workers(loader: DataLoader) -> None:
     loader._iterator = None
 
 
+def is_loader_iterator(candidate: object) -> bool:
+    return isinstance(candidate, dataloader._BaseDataLoaderIter)
+
+
 def has_workers(loader: DataLoader) -> bool:
     """Persistent ones, which will serve its next pass."""
     return loader._iterator is not None
