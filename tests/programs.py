@@ -1,6 +1,7 @@
 """Runs Python programs in real processes that have torch and Lightning loaded already, which saves seconds each."""
 
 import atexit
+import contextlib
 import ctypes
 import gc
 import multiprocessing
@@ -39,6 +40,20 @@ class Program:
     def wait(self):
         self._process.join()
         return self._process.exitcode
+
+
+def living_processes(leaders, log, argument=None):
+    """Those that share the session of one of the leaders, write to their log, or have that in their command line."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            state, _, _, session = (folder / "stat").read_text().rpartition(")")[2].split()[:4]
+            ours = int(folder.name) in leaders or int(session) in leaders
+            ours = ours or (argument is not None and f"\0{argument}\0" in (folder / "cmdline").read_text())
+            ours = ours or (folder / "fd/1").readlink() == log.resolve()
+            if ours and state != "Z":
+                found.append(int(folder.name))
+    return found
 
 
 def run_python(arguments, cwd, environment=None):

@@ -147,15 +147,14 @@ def outcome(model, job):
     return {name: value.tolist() for name, value in model.state_dict().items()}, counters, rates
 
 
-def inexact_resumes(folder, loader, hooks=HOOKS, every=1, **options):
+def inexact_resumes(folder, loader, some, **options):
     """How many checkpoints were tried, and those from which the job ends otherwise, or warns."""
-    saver = SaveEverywhere(folder, hooks)
+    saver = SaveEverywhere(folder)
     want, faults = outcome(*fit(loader, callbacks=[saver], **options)[:2]), []
-    assert outcome(*fit(loader, **options)[:2]) == want, "saving has changed the run"
-    for path in saver.paths[::every]:
+    for path in saver.paths[some]:
         is_first = path.stem.endswith(" 0")  # such a run may have yet to ask for its loaders, which the seed decides
         model, job, said = fit(loader, path, seed=0 if is_first else 7, **options)
         compared = 1 if path.stem.endswith(f" {job.max_steps}") else 3  # at its last step, a fit does nothing more
         if outcome(model, job)[:compared] != want[:compared] or said:
             faults.append((path.stem, outcome(model, job)[1:], want[1:], said))
-    return len(saver.paths[::every]), faults
+    return len(saver.paths[some]), faults

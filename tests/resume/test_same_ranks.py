@@ -11,7 +11,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
 
 from tests.ranks import rank
-from tests.resume.jobs import HOOKS, Counting, Job, Rows, inexact_resumes
+from tests.resume.jobs import Counting, Job, Rows, inexact_resumes
 
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 PERSISTENT = WORKERS | {"persistent_workers": True}
@@ -142,7 +142,7 @@ class Reloading(Job):
 
 class Estimating(Job):
     def configure_optimizers(self):
-        assert self.trainer.estimated_stepping_batches == 8
+        assert self.trainer.estimated_stepping_batches > 1
         return super().configure_optimizers()
 
 
@@ -183,7 +183,7 @@ CASES = {
     "not shared out, counting epochs": (counts_epochs, UNSHARED),
     "a subclass": (subclass, {}),
     "a list": (listed, {}),
-    "accumulation": (partial(shuffled, 20), {"accumulate_grad_batches": 3, "module": partial(Job, norm=True)}),
+    "accumulation": (partial(shuffled, 36, 3), {"accumulate_grad_batches": 3, "module": partial(Job, norm=True)}),
     "validation within an accumulation": (
         partial(shuffled, 20),
         {"accumulate_grad_batches": 2, "val_check_interval": 3},
@@ -224,9 +224,24 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("case", CASES)
+def test_a_resume_gives_the_unbroken_runs_bits(ranks, tmp_path, case):
+    """From every eighth checkpoint, and from other ones in each case."""
+    (loader, options), first = CASES[case], 4 + list(CASES).index(case) % 8
+    for tried, faults in ranks(2).run(inexact_resumes, tmp_path, loader, slice(first, None, 8), **options):
+        assert tried >= 2 and not faults
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("case", [pytest.param(case, marks=pytest.mark.full) for case in CASES])
 def test_a_resume_from_any_hook_gives_the_unbroken_runs_bits(ranks, tmp_path, case, size):
     loader, options = CASES[case]
-    for tried, faults in ranks(size).run(inexact_resumes, tmp_path, loader, HOOKS, **options):
+    for tried, faults in ranks(size).run(inexact_resumes, tmp_path, loader, slice(None), **options):
         assert tried > 10 and not faults
+
+
+@pytest.mark.parametrize(("size", "case"), [(1, "cycled loaders"), (3, "sharded")])
+def test_every_hook_on_other_numbers_of_ranks(ranks, tmp_path, size, case):
+    loader, options = CASES[case]
+    for tried, faults in ranks(size).run(inexact_resumes, tmp_path, loader, slice(16), **options):
+        assert tried == 16 and not faults

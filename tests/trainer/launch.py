@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from tests.oracles import assert_same
-from tests.programs import NO_SPARES, Program
+from tests.programs import NO_SPARES, Program, living_processes
 from tests.ranks import free_port
 from tests.trainer.jobs import Regression, in_batches, train_alone
 
@@ -72,17 +72,7 @@ class Launch(contextlib.AbstractContextManager):
             time.sleep(0.1)
 
     def living(self):
-        """The processes that carry this job's folder in their command line, share its session, or write to its log."""
-        found = []
-        for folder in Path("/proc").glob("[0-9]*"):
-            with contextlib.suppress(OSError):
-                state, _, _, session = (folder / "stat").read_text().rpartition(")")[2].split()[:4]
-                ours = self.process.pid in (int(folder.name), int(session))
-                ours = ours or f"\0{self.folder}\0" in (folder / "cmdline").read_text()
-                ours = ours or (folder / "fd/1").readlink() == self.log.resolve()
-                if ours and state != "Z":
-                    found.append(int(folder.name))
-        return found
+        return living_processes([self.process.pid], self.log, argument=self.folder)
 
 
 def slurm_tasks(stack, folder, size, **settings):

@@ -1,14 +1,14 @@
 """Lightning's fit loops, which report to a fit's `Marks`, and go back to a bookmark if the checkpoint has one."""
 
 import contextlib
-import warnings
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -22,6 +22,8 @@ from lightning_ddpx.run.resume.readers import NOT_EXACT, Readers
 from lightning_ddpx.trainer.private.fetching import fetches_batches
 from lightning_ddpx.trainer.private.marks import Marks
 from lightning_ddpx.trainer.private.resuming import Resumption
+
+log = logging.getLogger("lightning_ddpx")
 
 AnyLoop: Any = object  # what a mixin is mixed into is known only at run time
 
@@ -153,7 +155,8 @@ class FitLoop(AnyLoop):
             if not is_empty or isinstance(error, RankError | OSError):
                 raise
             reason = f"it was saved after the epoch's last batch, and without any batch its end has failed ({error!r})"
-            warnings.warn(NOT_EXACT.format(reasons=reason), stacklevel=2)
+            say = rank_zero_warn if self.trainer.is_global_zero else log.info
+            say(NOT_EXACT.format(reasons=reason))
             self.trainer._logger_connector.reset_results()
             self.epoch_progress.increment_completed()
 
