@@ -37,7 +37,7 @@ def pytest_xdist_auto_num_workers(config):
 def pytest_collection_modifyitems(config, items):
     mark_rotated_cases(items)
     for item in items:
-        if {"gpus", "simulated_gpus"} & set(item.fixturenames):
+        if {"gpus", "real_gpus", "simulated_gpus"} & set(item.fixturenames):
             item.add_marker("gpu")
     if not config.getoption("full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
@@ -69,16 +69,23 @@ def simulated_gpus(ranks):
 
 
 @pytest.fixture
+def real_gpus(gpus):
+    """For what the simulator cannot show."""
+    if not torch.cuda.device_count():
+        pytest.skip("needs a real GPU")
+    return gpus
+
+
+@pytest.fixture
 def gpus(ranks):
-    """Like `ranks`, on real GPUs if there are enough, and otherwise on the simulator."""
+    """Like `ranks`, on real GPUs, which ranks share if there are too few. Without any, on the simulator."""
 
     def of_size(size, backend="nccl"):
-        needed = size if backend == "nccl" else 1  # gloo lets ranks share a GPU
-        if torch.cuda.device_count() >= needed:
+        if torch.cuda.device_count():
             return ranks(size, backend)
         reason = simulator.why_unavailable() if backend == "nccl" else "the simulator's gloo carries no CUDA tensors"
         if reason:
-            pytest.skip(f"needs {needed} GPU(s): {reason}")
+            pytest.skip(f"needs a GPU: {reason}")
         return ranks(size, backend, simulated=True)
 
     return of_size

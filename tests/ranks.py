@@ -95,13 +95,29 @@ class Ranks:
             raise
 
 
+def as_another_host(rank):
+    """NCCL refuses two ranks of one host on one GPU. With these variables it takes them, and sends over sockets."""
+    return {"NCCL_HOSTID": f"host of rank {rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+
+
+def _share_gpus(rank):
+    from lightning.pytorch.accelerators import CUDAAccelerator
+
+    os.environ.update(as_another_host(rank))
+    CUDAAccelerator.parse_devices = staticmethod(
+        lambda count: [one % torch.cuda.device_count() for one in range(count)]
+    )
+
+
 def _serve(rank, size, port, backend, pipe):
     gc.freeze()  # or the collector would copy every page that is shared with the server
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), OMP_NUM_THREADS="1")
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if os.uname().sysname == "Linux" else "lo0")
     torch.set_num_threads(1)
+    if 0 < torch.cuda.device_count() < size:
+        _share_gpus(rank)
     if backend == "nccl":
-        torch.cuda.set_device(rank)
+        torch.cuda.set_device(rank % torch.cuda.device_count())
     dist.init_process_group(backend, rank=rank, world_size=size, timeout=timedelta(seconds=TIMEOUT_SECONDS))
     while True:
         try:

@@ -86,7 +86,7 @@ class Towers(nn.Module):
 
 
 def train_towers(ids_device):
-    with contextlib.closing(functional.to(Towers(DistEmbedding(randn(9, 4))), rank(), device="cuda")) as wrapper:
+    with contextlib.closing(functional.to(Towers(DistEmbedding(randn(9, 4))), gpu().index, device="cuda")) as wrapper:
         for _ in range(5):
             wrapper(X[3 * rank() :][:3].cuda(), IDS[rank(), 0].to(ids_device)).backward()
     found = gradients(wrapper.module)
