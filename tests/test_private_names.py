@@ -32,11 +32,19 @@ from torch import nn
 import lightning_ddpx
 from lightning_ddpx import _torch
 from tests.ranks import TIMEOUT_SECONDS
-from tests.trainer.jobs import trainer
+from tests.trainer.jobs import Stream, trainer
 
 SOURCE = Path(lightning_ddpx.__file__).parent
 HOMES = ("_torch.py", "_torchmetrics.py", "trainer/private/")
-DOCUMENTED = {"_exit", "_getframe", "_current_frames", "_replace", "_fields", "_generate_next_value_"}  # Python's
+DOCUMENTED = {
+    "_exit",
+    "_getframe",
+    "_current_frames",
+    "_replace",
+    "_asdict",
+    "_fields",
+    "_generate_next_value_",
+}  # Python's
 KEY_SUFFIXES = {"_epoch", "_step"}  # of logged values
 
 # The path to each name from `owners()`. For a method that we call or override, its parameters.
@@ -45,6 +53,26 @@ PINS = {
     "trainer._data_connector._prepare_dataloader": "dataloader shuffle mode",
     "trainer._signal_connector._sigterm_notifier_fn": "signum _",
     "trainer._signal_connector.received_sigterm": None,
+    "trainer._signal_connector._original_handlers": None,
+    "trainer._signal_connector._slurm_sigusr_handler_fn": "signum _",
+    "trainer._signal_connector.register_signal_handlers": "",
+    "trainer._checkpoint_connector._ckpt_path": None,
+    "trainer._checkpoint_connector._loaded_checkpoint": None,
+    "trainer._checkpoint_connector.restore_callbacks": "",
+    "trainer._checkpoint_connector.restore_training_state": "",
+    "trainer._checkpoint_connector.restore_optimizers_and_schedulers": "",
+    "trainer._logger_connector._callback_metrics": None,
+    "trainer._logger_connector.reset_results": "",
+    "trainer.fit_loop._can_stop_early": None,
+    "trainer.fit_loop._combined_loader_states_to_load": None,
+    "trainer.fit_loop._load_combined_loader_states": "",
+    "trainer.fit_loop._should_reload_train_dl": None,
+    "trainer.fit_loop.on_advance_start": "",
+    "trainer.fit_loop.on_advance_end": "",
+    "trainer.fit_loop.on_iteration_done": "",
+    "trainer.fit_loop.setup_data": "",
+    "trainer.validate_loop._last_val_dl_reload_epoch": None,
+    "trainer.validate_loop._on_evaluation_end": "args kwargs",
     "trainer._logger_connector.on_batch_start": "batch dataloader_idx",
     "trainer._logger_connector._progress_bar_metrics": None,
     "trainer.fit_loop.total_batch_idx": None,
@@ -70,6 +98,12 @@ PINS = {
     "epochs.run": "data_fetcher",
     "epochs.advance": "data_fetcher",
     "epochs.on_run_start": "data_fetcher",
+    "epochs.on_advance_end": "data_fetcher",
+    "epochs.update_lr_schedulers": "interval update_plateau_schedulers",
+    "epochs._batches_that_stepped": None,
+    "epochs._num_ready_batches_reached": "",
+    "epochs._should_accumulate": "",
+    "epochs._skip_next_val": None,
     "epochs._broadcast_sigterm_tensor": "",
     "epochs._should_check_val_fx": "data_fetcher",
     "epochs.automatic_optimization.run": "optimizer batch_idx kwargs",
@@ -92,7 +126,9 @@ PINS = {
     "fetcher.fetched": None,
     "fetcher.iterator": None,
     "fetcher.length": None,
+    "combined._flattened": None,
     "combined._mode": None,
+    "cycle._consumed": None,
     "combined._spec.flatten_up_to": None,
     "fabric_data._reinstantiate_wrapped_cls": "orig_object args explicit_cls kwargs",
     "fabric_optimizer._optimizer_to_device": "optimizer device",
@@ -117,6 +153,7 @@ PINS = {
     "process_launcher._strategy": None,
     "process_launcher._start_method": None,
     "process_launcher.procs": None,
+    "lightning_module._current_fx_name": None,
     "lightning_module._trainer": None,
     "call._call_strategy_hook": "trainer hook_name args kwargs",
     "connectors.data_connector._DataConnector": None,
@@ -167,6 +204,13 @@ PINS = {
     "torch.UntypedStorage._cdata": None,
     "torch.amp.GradScaler._unscale_grads_": "self optimizer inv_scale found_inf allow_fp16",
     "torch.amp.grad_scaler._MultiDeviceReplicator.get": "self device",
+    "stream_iterator._dataset": None,
+    "stream_iterator._dataset_fetcher.ended": None,
+    "torch.utils.data.dataloader._SingleProcessDataLoaderIter": None,
+    "workers_iterator._num_workers": None,
+    "workers_iterator._prefetch_factor": None,
+    "workers_iterator._try_put_index": "",
+    "workers_iterator._worker_queue_idx_cycle": None,
     "replicator._per_device_tensors": None,
     "node._sequence_nr": None,
     "bag_node._raw_saved_indices.unpack_hook": None,
@@ -209,6 +253,8 @@ PINNED_IN_SOURCE = {"_group_start", "_group_end"}  # of NCCL's backend, which a 
 @functools.cache
 def owners():
     job, module = trainer(DDPStrategy()), nn.Linear(1, 1)
+    workers = iter(torch.utils.data.DataLoader([], num_workers=1, multiprocessing_context="fork"))
+    next(workers, None)  # which ends its worker
     return SimpleNamespace(
         trainer=job,
         epochs=job.fit_loop.epoch_loop,
@@ -218,6 +264,9 @@ def owners():
         logged=result._ResultMetric(result._Metadata("hook", "name"), is_tensor=True),
         fetcher=loops.fetchers._PrefetchDataFetcher(),
         combined=CombinedLoader([]),
+        cycle=iter(CombinedLoader([], "max_size_cycle"))._iterator,
+        stream_iterator=iter(torch.utils.data.DataLoader(Stream([]))),
+        workers_iterator=workers,
         lightning_module=L.LightningModule(),
         metric=torchmetrics.SumMetric(),
         module=module,

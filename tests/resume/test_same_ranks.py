@@ -56,8 +56,9 @@ class Resumable:
 
     def __iter__(self):
         start, self.start = self.start, 0
-        for self.at in range(start + 1, len(self) + 1):
-            yield self.rows[self.at - 1]
+        for row in range(start, len(self)):
+            self.at = row + 1
+            yield self.rows[row]
 
     def state_dict(self):
         return {"at": self.at}
