@@ -10,6 +10,7 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
 
+from lightning_ddpx import DistEmbedding
 from tests.ranks import rank
 from tests.resume.jobs import Counting, Job, Rows, inexact_resumes
 
@@ -65,6 +66,11 @@ class Resumable:
 
     def load_state_dict(self, state):
         self.start = state["at"]
+
+
+class Bulky(Resumable):
+    def state_dict(self):
+        return super().state_dict() | {"buffer": torch.zeros(2**18)}
 
 
 def stateful(*args, **options):
@@ -166,6 +172,16 @@ class WrittenForDdp(Job):
         return super().training_step(batch, index) * torch.cat(parts).mean()
 
 
+class WithTable(Job):
+    def __init__(self):
+        super().__init__()
+        self.table = DistEmbedding(shape=(64, 1))
+
+    def loss(self, batch):
+        loss, rows = super().loss(batch)
+        return loss * self.table(rows).exp().mean(), rows
+
+
 def nothing():
     return None
 
@@ -204,6 +220,7 @@ CASES = {
     "a stream with a limit": (partial(stream, (16, 16, 16)), {"limit_train_batches": 3}),
     "cycled streams": (streams, {}),
     "a loader with a state": (partial(Resumable, (3, 4, 2)), {}),
+    "a table": (shuffled, {"module": WithTable}),
     "torchdata's stream": (stateful_stream, {}),
     "torchdata's shuffle": (stateful_map, {}),
     "cycled loaders": (partial(several, "max_size_cycle"), {}),
@@ -246,3 +263,9 @@ def test_every_hook_on_other_numbers_of_ranks(ranks, tmp_path, size, case):
     loader, options = CASES[case]
     for tried, faults in ranks(size).run(inexact_resumes, tmp_path, loader, slice(16), **options):
         assert tried == 16 and not faults
+
+
+def test_a_large_state_is_taken_only_for_checkpoints_and_says_if_it_has_moved_on(ranks, tmp_path):
+    (tried, faults), _ = ranks(2).run(inexact_resumes, tmp_path, partial(Bulky, (4, 4)), slice(5, 15))
+    assert tried == 10 and [name for name, *_ in faults] == ["8 on_train_batch_start 2", "10 on_train_batch_start 3"]
+    assert all("too large to keep" in said[0] for *_, said in faults)

@@ -1,6 +1,7 @@
 """Looks for random generators of the user's own, which no checkpoint of ours restores."""
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 from torch import nn
@@ -11,6 +12,7 @@ from lightning_ddpx.data.snapshots import parts_of
 from lightning_ddpx.run.resume.reader import Reader
 
 _DEPTH = 5  # enough for a transform in the list of a data set inside a subset
+_PARTS = 100_000  # a data set may be made of nested lists
 
 
 def own_generators(module: nn.Module, readers: Sequence[Reader]) -> Iterator[str]:
@@ -25,7 +27,7 @@ def own_generators(module: nn.Module, readers: Sequence[Reader]) -> Iterator[str
 
 
 def _holds_generator(owner: Any) -> bool:
-    return any(isinstance(part, GENERATORS) for part in parts_of(owner, _DEPTH))
+    return any(isinstance(part, GENERATORS) for part in islice(parts_of(owner, _DEPTH), _PARTS))
 
 
 def _doubt(owner: Any) -> str:

@@ -47,13 +47,16 @@ def plan_rest(reader: Reader, place: Place, same_ranks: bool, like_torchs: Seque
 
 def plan_end(reader: Reader, place: Place, same_ranks: bool) -> Rest:
     """For an epoch that is over. Only what outlasts a pass matters: persistent workers, and a loader's own state."""
-    if reader.dealer is not None and reader.has_indices and not (same_ranks and place.state is not None):
+    is_same_loader = place.num_workers == reader.num_workers and place.length in (None, length_of(reader.loader))
+    if reader.dealer is not None and reader.has_indices and not (same_ranks and is_same_loader and place.state):
         reader.ignores_own_state = True
+    if reader.goes_on_by_itself and same_ranks and not is_same_loader:  # its state might not even load
+        return Rest(None, doubt=f"{reader.name} has another length or number of workers, so its state is not loaded")
     if reader.goes_on_by_itself:
         return _by_own_state(reader, place, same_ranks)
-    if not reader.is_persistent and reader.state_holder is None:
+    if not reader.is_persistent:
         return Rest(None)
-    if reader.is_persistent and same_ranks and place.workers_have_drawn and not is_through(place):
+    if same_ranks and place.workers_have_drawn and not is_through(place):
         return Rest(Plan(place._replace(digests=None), place.taken), doubt=_doubt_of_workers(reader, place))
     return Rest(Plan(place._replace(taken=0, digests=None), batches=[]), doubt=_doubt_of_workers(reader, place))
 
@@ -79,7 +82,7 @@ def _deal_rest(reader: Reader, place: Place, same_ranks: bool) -> Rest:
     if (rest := reader.dealer.go_on(place.dealt, repeats=place.passes > 1)) is None:
         return Rest(None, None if same_ranks else _whole_epoch(reader), OTHER_ORDER.format(name=reader.name))
     is_alike = same_ranks and rest.items_per_step == place.dealt.items_per_step
-    if not is_alike or place.state is None:
+    if not is_alike or place.state is None or place.num_workers != reader.num_workers:
         reader.ignores_own_state = True
     plan = Plan(place._replace(taken=rest.skip, is_indexed=True), rest.skip)
     return Rest(plan, None if is_alike else rest.steps, _doubt_of_workers(reader, place) if is_alike else None)

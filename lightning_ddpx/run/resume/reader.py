@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_ddpx._torch import forget_workers, has_drained_stream, has_workers, send_first_batch_to
@@ -22,6 +22,8 @@ from lightning_ddpx.run.resume.samplers import SamplerState
 from lightning_ddpx.run.resume.workers import Workers
 
 OTHER_ORDER = "the sampler of {name} does not repeat the order that it had, which is right only if it resumes by itself"
+NOT_TAKEN = b""  # in place of a state that is asked for only when a checkpoint is saved
+_LARGE_STATE_BYTES = 2**20  # copying more after every batch, such as a replay buffer, would slow the steps
 
 
 class Surroundings(Protocol):
@@ -52,6 +54,7 @@ class Reader:
         sampler = distributed_sampler(self.loader)
         self.dealer = sampler if isinstance(sampler, ShardSampler) else None
         self._around = surroundings
+        self._has_large_state = False
         self._workers: Workers | None = None
         self._draw: Draw | None = None
         self._random_after_skip: RandomState | None = None
@@ -81,16 +84,16 @@ class Reader:
 
     @property
     def state_holder(self) -> Any:
-        """The loader, or a data set that is read in this process, or None."""
+        """The loader, or a stream that is read in this process, or None."""
         loader = self.loader
         if _is_stateful(loader):
             return None if self.ignores_own_state else loader
-        is_read_here = isinstance(loader, DataLoader) and not loader.num_workers
-        return loader.dataset if is_read_here and _is_stateful(loader.dataset) else None
+        stream = loader.dataset if isinstance(loader, DataLoader) and not loader.num_workers else None
+        return stream if isinstance(stream, IterableDataset) and _is_stateful(stream) else None
 
     @property
     def goes_on_by_itself(self) -> bool:
-        return self.state_holder is not None and (self.state_holder is self.loader or not self.has_indices)
+        return self.state_holder is not None
 
     @property
     def takes_turns_as_before(self) -> bool:
@@ -247,6 +250,13 @@ class Reader:
 
     def _own_state(self) -> bytes | None:
         """Taken after every batch, since a checkpoint can be of an earlier one than the last that was fetched."""
+        if self._has_large_state:
+            return NOT_TAKEN
+        state = self.current_state()
+        self._has_large_state = state is not None and len(state) > _LARGE_STATE_BYTES
+        return state
+
+    def current_state(self) -> bytes | None:
         if (holder := self.state_holder) is None:
             return None
         try:
@@ -271,4 +281,5 @@ class _Batches:
 
 
 def _is_stateful(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    is_weights = getattr(type(value), "state_dict", None) is nn.Module.state_dict
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not is_weights

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_ddpx.data.randomness import RandomState
 from lightning_ddpx.run.resume.bookmark import Place
 from lightning_ddpx.run.resume.plans import Rest, is_through, plan_end, plan_rest, rows_per_step
-from lightning_ddpx.run.resume.reader import Reader
+from lightning_ddpx.run.resume.reader import NOT_TAKEN, Reader
 
 NOT_EXACT = "This resume will not give exactly the weights of an unbroken run: {reasons}."
 
@@ -86,6 +86,21 @@ class Readers:
             self._complete(reader, place, steps, is_over) for reader, place in zip(self.all, places, strict=True)
         ]
         return completed, None if before is None else before.random
+
+    def with_large_states(self, places: Sequence[Place], is_over: bool) -> tuple[list[Place], list[str]]:
+        """For a checkpoint, with the reasons for doubt."""
+        complete, doubts = list(places), []
+        for number, (reader, place) in enumerate(zip(self.all, places, strict=False)):
+            if place.state != NOT_TAKEN:
+                continue
+            now = reader.place
+            if (now.passes, now.taken) != (place.passes, place.taken) or (now.has_ended and not is_over):
+                doubts.append(f"the state of {reader.name} is too large to keep for each batch, and had moved on")
+            length = None if now.has_ended else place.length  # it has met its end, and must not be made to again
+            complete[number] = place._replace(
+                state=reader.current_state(), is_state_behind=False, has_ended=False, length=length
+            )
+        return complete, doubts
 
     def _complete(self, reader: Reader, place: Place, steps: int, is_over: bool) -> Place:
         return place._replace(

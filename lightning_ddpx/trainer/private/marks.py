@@ -177,7 +177,9 @@ class Marks:
             doubts += [f"a scheduler follows {name}, a metric that will miss the earlier batches" for name in followed]
         if not mark.share.buffers and self.team.rank != 0:
             mark = self.with_buffers(mark)
-        share = mark.share._replace(metrics=last_metrics(self.trainer), doubts=doubts)
+        is_over = mark.position.is_last or not mark.position.step
+        places, of_states = self.readers.with_large_states(mark.share.places, is_over)
+        share = mark.share._replace(places=places, metrics=last_metrics(self.trainer), doubts=doubts + of_states)
         return mark._replace(share=share)
 
     def reach(self, stage: str) -> None:
