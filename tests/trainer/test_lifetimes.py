@@ -7,6 +7,7 @@ import signal
 import sys
 import time
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -154,6 +155,18 @@ def test_sigterm_before_the_ranks_have_met_gives_143_and_no_checkpoint(tmp_path,
     with Launch(tmp_path, acts={rank: {place: "terminate"}}, strategy=strategy) as job:
         assert job.ends_within(40) == 143 and "Traceback" not in job.output, job.output
     assert not list(tmp_path.glob("*.ckpt"))
+
+
+@pytest.mark.full
+def test_sigterm_ends_a_parent_that_is_handing_a_large_trainer_to_a_spawned_rank(tmp_path):
+    def is_spawned(pid):
+        with contextlib.suppress(OSError):
+            return "spawn_main" in Path(f"/proc/{pid}/cmdline").read_text()
+
+    with Launch(tmp_path, acts={"more than a pipe holds": "x" * 100_000}, strategy=SPAWN) as job:
+        job.wait_for(lambda: any(map(is_spawned, job.living())), 60)
+        os.killpg(job.process.pid, signal.SIGTERM)
+        assert job.ends_within(30) == 143, job.output
 
 
 # Saving

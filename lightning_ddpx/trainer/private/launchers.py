@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import torch.distributed as dist
@@ -134,10 +135,10 @@ class ProcessLauncher(_MultiProcessingLauncher):
     def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
         self.procs, self.has_sigterm, self.deserter = [], False, None
         self.has_met = multiprocessing.get_context(self._start_method).RawArray("b", self._strategy.num_processes)
-        is_over = threading.Event()
+        is_over, others = threading.Event(), multiprocessing.active_children()
         threading.Thread(target=self.supervise, args=[self.has_met, is_over], daemon=True).start()
         try:
-            with processes.handling_sigterm(partial(self.pass_on_sigterm, os.getpid())):
+            with processes.handling_sigterm(partial(self.pass_on_sigterm, os.getpid(), others)):
                 results = super().launch(function, *args, trainer=trainer, **kwargs)
             if self.has_sigterm:  # it came after the ranks' last vote
                 raise SIGTERMException(processes.status_after_sigterm())
@@ -163,16 +164,20 @@ class ProcessLauncher(_MultiProcessingLauncher):
         while not self.procs:
             if is_over.wait(0.02):
                 return
-        if self.has_sigterm:  # it came while they were being started
+        if self.has_sigterm:  # Python drops what a handler raises in the middle of a fork
             self.kill(signal.SIGTERM)
         self.deserter = processes.find_deserter(self.procs, has_met, is_over)
         if self.deserter is not None:
             self.kill(signal.SIGKILL)
 
-    def pass_on_sigterm(self, parent: int) -> None:
+    def pass_on_sigterm(self, parent: int, other_children: list[BaseProcess]) -> None:
         if os.getpid() != parent:  # a forked rank has inherited the handler, and has yet to begin
             os._exit(processes.status_after_sigterm())
         self.has_sigterm = True
+        if not self.procs:  # starting them blocks for ever if one dies before it has read the pickled Trainer
+            for rank in set(multiprocessing.active_children()) - set(other_children):
+                rank.kill()
+            raise SIGTERMException(processes.status_after_sigterm())
         self.kill(signal.SIGTERM)
 
     def kill(self, signum: int) -> None:
