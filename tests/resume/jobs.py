@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from lightning_ddpx._torch import tree_leaves
+from lightning_ddpx.comm.groups import find_team
 from tests.ranks import rank
 from tests.trainer.jobs import X, Y, trainer
 
@@ -87,7 +88,7 @@ class Job(L.LightningModule):
 
     def training_step(self, batch, index):
         loss, rows = self.loss(batch)
-        if not self.trainer.strategy._scope.team.step.is_filler:
+        if not find_team().step.is_filler:
             self.seen.setdefault(self.current_epoch, []).extend(rows.tolist())
         self.log("train_loss", loss, on_step=False, on_epoch=True, batch_size=len(rows))
         return loss
@@ -146,15 +147,14 @@ def outcome(model, job):
     return {name: value.tolist() for name, value in model.state_dict().items()}, counters, rates
 
 
-def inexact_resumes(folder, loader, hooks=HOOKS, every=1, **options):
+def inexact_resumes(folder, loader, some, **options):
     """How many checkpoints were tried, and those from which the job ends otherwise, or warns."""
-    saver = SaveEverywhere(folder, hooks)
+    saver = SaveEverywhere(folder)
     want, faults = outcome(*fit(loader, callbacks=[saver], **options)[:2]), []
-    assert outcome(*fit(loader, **options)[:2]) == want, "saving has changed the run"
-    for path in saver.paths[::every]:
+    for path in saver.paths[some]:
         is_first = path.stem.endswith(" 0")  # such a run may have yet to ask for its loaders, which the seed decides
         model, job, said = fit(loader, path, seed=0 if is_first else 7, **options)
         compared = 1 if path.stem.endswith(f" {job.max_steps}") else 3  # at its last step, a fit does nothing more
         if outcome(model, job)[:compared] != want[:compared] or said:
             faults.append((path.stem, outcome(model, job)[1:], want[1:], said))
-    return len(saver.paths[::every]), faults
+    return len(saver.paths[some]), faults

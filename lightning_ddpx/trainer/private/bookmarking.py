@@ -1,14 +1,14 @@
 """Lightning's fit loops, which report to a fit's `Marks`, and go back to a bookmark if the checkpoint has one."""
 
 import contextlib
-import warnings
+import logging
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities import CombinedLoader
+from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
@@ -23,6 +23,8 @@ from lightning_ddpx.trainer.private.fetching import fetches_batches
 from lightning_ddpx.trainer.private.marks import Marks
 from lightning_ddpx.trainer.private.resuming import Resumption
 
+log = logging.getLogger("lightning_ddpx")
+
 AnyLoop: Any = object  # what a mixin is mixed into is known only at run time
 
 _RESTORED: Call[Any] = Call("resuming a fit", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
@@ -36,7 +38,7 @@ class Keeper:
         self.trainer, self.team, self.marks = trainer, team, marks
         self.resumption: Resumption | None = None
         self.loaded_entry: dict[str, Any] | None = None  # it still holds, until the resumption is over
-        self.is_training = False
+        self.is_restored = self.is_training = False
         self.is_after_batch = False
         self.has_only_the_end = False  # of this epoch
         self.until_reload = contextlib.ExitStack()
@@ -84,6 +86,7 @@ class Connector(AnyLoop):
 
     def restore_training_state(self) -> None:
         super().restore_training_state()
+        self.keeper.is_restored = True
         if self.keeper.resumption is not None and not self.keeper.is_training:
             self.keeper.resumption.set_counters()
 
@@ -152,7 +155,8 @@ class FitLoop(AnyLoop):
             if not is_empty or isinstance(error, RankError | OSError):
                 raise
             reason = f"it was saved after the epoch's last batch, and without any batch its end has failed ({error!r})"
-            warnings.warn(NOT_EXACT.format(reasons=reason), stacklevel=2)
+            say = rank_zero_warn if self.trainer.is_global_zero else log.info
+            say(NOT_EXACT.format(reasons=reason))
             self.trainer._logger_connector.reset_results()
             self.epoch_progress.increment_completed()
 
