@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Sampler
 from lightning_ddpx.data.randomness import pack, set_state, state_of, unpack
 from tests.meds.folders import disk_of
 from tests.ranks import rank
-from tests.resume.jobs import Job, Rows, SaveEverywhere, Stateless, fit, outcome
+from tests.resume.jobs import Counting, Job, Rows, SaveEverywhere, Stateless, fit, outcome
 from tests.resume.test_same_ranks import shuffled
 from tests.trainer.jobs import Regression, trainer
 
@@ -204,7 +204,24 @@ def test_a_checkpoint_after_a_failure_resumes_at_the_failed_batch_and_says_what_
     ranks(2).errors(fail_or_go_on, tmp_path, None)
     (first, said), (second, _) = ranks(2).run(fail_or_go_on, tmp_path, tmp_path / "on_exception.ckpt")
     assert (first, second) == ({1: [8, 10, 12, 14]}, {1: [9, 11, 13, 15]})
-    assert len(said) == 1 and "without the random state and the loaders' of rank 1" in said[0]
+    assert len(said) == 1 and "without the generators and loaders of rank 1" in said[0]
+
+
+class OwnShard(Counting):
+    def state_dict(self):
+        return super().state_dict() | {"shard": rank()}
+
+
+def fail_or_go_on_streaming(folder, kind, path):
+    loader = partial(DataLoader, kind((16, 16)), 2)
+    return fit(loader, path, module=Fails, callbacks=[OnExceptionCheckpoint(folder)], max_epochs=1)[0].seen[0]
+
+
+@pytest.mark.parametrize(("kind", "counts"), [(Counting, [4, 4]), (OwnShard, [4, 16])])
+def test_after_a_failure_rank_zeros_loader_state_serves_all_only_if_theirs_were_alike(ranks, tmp_path, kind, counts):
+    ranks(2).errors(fail_or_go_on_streaming, tmp_path, kind, None)
+    rows = ranks(2).run(fail_or_go_on_streaming, tmp_path, kind, tmp_path / "on_exception.ckpt")
+    assert list(map(len, rows)) == counts and not set(rows[0]) & set(rows[1])
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoint_whole(ranks, tmp_path):

@@ -77,6 +77,7 @@ class Share(NamedTuple):
     validation_loaded_in: int | None = None
     has_validated: bool = False
     places: Sequence[Place] = ()
+    have_common_states: bool = False  # whether all ranks' loaders had one state after their first batch
     buffers: Mapping[str, Tensor] = {}  # if they are not those of the state dict
     shares_buffers: bool = False
     totals: Sequence[Any] = ()  # of the values that are logged for the epoch

@@ -30,6 +30,7 @@ from lightning_ddpx.run.resume.bookmark import (
     Share,
 )
 from lightning_ddpx.run.resume.readers import Readers
+from lightning_ddpx.run.resume.shares import any_has_state, have_common_states
 from lightning_ddpx.sync.inventory import Inventory
 from lightning_ddpx.trainer.private.fetching import fetches_batches
 from lightning_ddpx.trainer.private.totals import Totals, last_metrics
@@ -71,6 +72,7 @@ class Marks:
         self.has_batches = False  # whether the readers' places are of this epoch
         self.is_cut_short = self.is_over = False
         self.has_accumulated = self.has_stepped = False  # in manual optimization
+        self.must_compare_states: bool | None = None  # once in a fit
         self.inventory: Inventory | None = None
 
     # What the loops report
@@ -103,11 +105,16 @@ class Marks:
 
     def begin_batches(self, resumes_at: str | None) -> None:
         """Once the iterators exist."""
+        if self.must_compare_states is None:
+            self.must_compare_states = any_has_state(self.team, self.readers.all)
         self.first_step = self.loop.batch_progress.current.ready
         self.stage, self.has_batches = resumes_at, resumes_at is not None
 
     def begin_step(self) -> None:
         self.global_step, self.stage, self.random_before_extras = self.trainer.global_step, None, None
+        if self.must_compare_states and self.has_batches:
+            are_common = have_common_states(self.team, [reader.place for reader in self.readers.all])
+            self.base, self.must_compare_states = self.base._replace(have_common_states=are_common), False
         if self.has_gradients:
             return
         if self.has_batches:

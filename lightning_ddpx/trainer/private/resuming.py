@@ -44,7 +44,9 @@ class Resumption:
         self.share = share_for(team, bookmark.shares)
         self.doubts = list(self.share.doubts)
         if missing := [rank for rank, share in enumerate(bookmark.shares) if share is None]:
-            self.doubts.append(f"it was saved without the random state and the loaders' of {name_ranks(missing)}")
+            self.doubts.append(
+                f"it was saved after a failure, without the generators and loaders of {name_ranks(missing)}"
+            )
         self.is_within_epoch = self.position.stage not in (BEFORE_EPOCH, STARTED, ENDED)
         # Before any batch there is nothing to go back to, and the loaders start as they always do.
         self.readers.is_asleep = self.is_within_epoch or bool(self.share.places)
