@@ -1,5 +1,6 @@
 """Turns what the ranks say about themselves into messages for people. No communication happens here."""
 
+import gc
 import math
 import os
 import sys
@@ -7,9 +8,9 @@ import threading
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 
 _PACKAGE = str(Path(__file__).parent.parent) + os.sep
 _TORCH = f"{os.sep}torch{os.sep}"
@@ -18,6 +19,8 @@ _DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
 _SERIALIZATION = f"{_TORCH}serialization.py"
 _KERNEL = str(Path(__file__).with_name("foreign.py"))
 _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
+
+Stack = list[tuple[CodeType, int]]  # each call's code and line, from the innermost
 
 
 class RankError(RuntimeError):
@@ -98,59 +101,65 @@ def find_lone_call(answers: Mapping[int, Status]) -> tuple[int, str, int] | None
     return None
 
 
-def working_frames() -> list[FrameType]:
-    """For another thread to call: the main thread's frame, and during its backward those of autograd's threads.
+def working_frames() -> list[Stack]:
+    """For another thread to call: the main thread's frames, and during its backward those of autograd's threads.
 
     On a GPU, backward runs in those. torch starts them, so unlike ours, tqdm's or a loader's they do not begin in
     `threading`. They have a frame only while they run Python.
     """
-    frames = sys._current_frames()
-    frames.pop(threading.get_ident())  # this frame would hold itself, and so every thread's tensors, until a collection
-    main = frames.pop(threading.main_thread().ident or 0, None)
+    stacks = _other_threads_stacks()
+    main = stacks.pop(threading.main_thread().ident or 0, None)
     if main is None:
         return []
-    if not any(_AUTOGRAD in file for file in _files_of(main)):
+    if not any(_AUTOGRAD in code.co_filename for code, _ in main):
         return [main]
-    return [main, *(frame for frame in frames.values() if _files_of(frame)[-1] != threading.__file__)]
+    return [main, *(stack for stack in stacks.values() if stack[-1][0].co_filename != threading.__file__)]
 
 
 def is_saving() -> bool:
     """Whether another thread of this process is inside `torch.save`, or any function named `save_checkpoint`."""
-    frames = sys._current_frames()
-    frames.pop(threading.get_ident())  # as in `working_frames`
-    codes = (caller.f_code for frame in frames.values() for caller, _ in traceback.walk_stack(frame))
+    codes = (code for stack in _other_threads_stacks().values() for code, _ in stack)
     return any(
         code.co_name == "save_checkpoint" or (code.co_name == "save" and code.co_filename.endswith(_SERIALIZATION))
         for code in codes
     )
 
 
-def format_stacks(frames: Sequence[FrameType], limit: int) -> str:
-    return "In an autograd thread:\n".join("".join(traceback.format_stack(frame, limit)) for frame in frames)
+def format_stacks(stacks: Sequence[Stack], limit: int) -> str:
+    places = [[(code.co_filename, line, code.co_name, None) for code, line in stack[:limit]] for stack in stacks]
+    return "In an autograd thread:\n".join("".join(traceback.format_list(one[::-1])) for one in places)  # type: ignore[arg-type]
 
 
-def torch_collective(frames: Iterable[FrameType]) -> str | None:
-    """The blocking torch.distributed function that one of `frames` is inside."""
-    return next(filter(None, map(_collective_at, frames)), None)
+def torch_collective(stacks: Iterable[Stack]) -> str | None:
+    """The blocking torch.distributed function that one of `stacks` is inside."""
+    return next(filter(None, map(_collective_at, stacks)), None)
 
 
-def _collective_at(frame: FrameType | None) -> str | None:
+def _other_threads_stacks() -> dict[int, Stack]:
+    """A collection during the walk can let the frames' thread run on, and Python 3.11 then reads freed memory."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frames = sys._current_frames()
+        del frames[threading.get_ident()]  # it would hold itself, and so every thread's tensors, until a collection
+        return {
+            thread: [(caller.f_code, line or 0) for caller, line in traceback.walk_stack(frame)]
+            for thread, frame in frames.items()
+        }
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def _collective_at(stack: Stack) -> str | None:
+    codes = [code for code, _ in stack]
     # The wait may lie further in: in our kernel, or in a backend that is written in Python.
-    while frame is not None and _DISTRIBUTED not in (file := frame.f_code.co_filename):
-        if file.startswith(_PACKAGE) and file != _KERNEL:
-            return None  # a wait of our own, such as the round that comes before the user's call
-        frame = frame.f_back
-    found = None
-    while frame is not None and _DISTRIBUTED in frame.f_code.co_filename:
-        if frame.f_code.co_name.startswith(_BLOCKING):
-            found = f"torch.distributed.{frame.f_code.co_name}"
-        frame = frame.f_back
-    return found
-
-
-def _files_of(frame: FrameType) -> list[str]:
-    """Of a stack, innermost first."""
-    return [caller.f_code.co_filename for caller, _ in traceback.walk_stack(frame)]
+    inner = list(takewhile(lambda code: _DISTRIBUTED not in code.co_filename, codes))
+    if any(code.co_filename.startswith(_PACKAGE) and code.co_filename != _KERNEL for code in inner):
+        return None  # a wait of our own, such as the round that comes before the user's call
+    torchs = takewhile(lambda code: _DISTRIBUTED in code.co_filename, codes[len(inner) :])
+    names = [code.co_name for code in torchs if code.co_name.startswith(_BLOCKING)]
+    return f"torch.distributed.{names[-1]}" if names else None
 
 
 def call_site() -> str:

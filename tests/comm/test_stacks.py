@@ -1,9 +1,11 @@
 """On a GPU, backward runs in threads that torch starts. One from `_thread` looks the same to Python."""
 
 import _thread
+import gc
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -97,3 +99,24 @@ def test_a_lone_call_in_an_autograd_thread_is_named():
     message, _ = job.run(call_alone_in_backward)
     job.stop()
     assert "rank 1 has entered torch.distributed.all_reduce" in message and "in lone_hook" in message
+
+
+def test_no_collection_starts_while_another_threads_frames_are_read():
+    """In Python 3.11 that can crash the process."""
+    walkers, before = [], gc.get_threshold()
+
+    def note(*_):
+        walkers.extend(one for one in traceback.extract_stack() if one.name == "walk_stack")
+
+    def descend(depth):
+        return descend(depth - 1) if depth else monitor_thread.submit(working_frames).result()
+
+    gc.callbacks.append(note)
+    gc.set_threshold(1)
+    try:
+        with ThreadPoolExecutor(1) as monitor_thread:
+            (stack,) = descend(50)
+    finally:
+        gc.set_threshold(*before)
+        gc.callbacks.remove(note)
+    assert len(stack) > 50 and not walkers and gc.isenabled()

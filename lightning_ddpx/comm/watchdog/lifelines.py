@@ -54,11 +54,14 @@ class Lifelines:
 
         mine = (address, self._listener.getsockname()[1]), self._secret
         endpoint, secret = meeting.share("lifeline", mine, [meeting.rank, following])[following]
+        line = socket.socket(network.family_of(endpoint[0]))
         try:
-            line = socket.create_connection(endpoint, _CONNECT_SECONDS)
-            self._add(line, following)
+            line.settimeout(_CONNECT_SECONDS)
+            line.connect(endpoint)
             line.sendall(secret)
+            self._add(line, following)
         except OSError:
+            line.close()
             self.gone = frozenset([following])
 
     def watch(self, tick: Callable[[], None]) -> None:
