@@ -59,7 +59,7 @@ def look_from_inside_a_call():
     seen = []
 
     def look():
-        seen.append(torch_collective([sys._getframe()]))
+        seen.append(torch_collective([[(frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())]]))
 
     for watcher in (lambda _: look(), lambda _: attempt(look, print)):  # `attempt` stands for any code of ours
         with watching(watcher):
@@ -106,7 +106,7 @@ def test_no_collection_starts_while_another_threads_frames_are_read():
     walkers, before = [], gc.get_threshold()
 
     def note(*_):
-        walkers.extend(one for one in traceback.extract_stack() if one.name == "walk_stack")
+        walkers.extend(one for one in traceback.extract_stack() if one.name == "_other_threads_stacks")
 
     def descend(depth):
         return descend(depth - 1) if depth else monitor_thread.submit(working_frames).result()
