@@ -6,6 +6,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
@@ -194,6 +195,11 @@ def is_loader_iterator(candidate: object) -> bool:
 def has_workers(loader: DataLoader) -> bool:
     """Persistent ones, which will serve its next pass."""
     return loader._iterator is not None
+
+
+def terminate_with(worker: Any, number: int) -> None:
+    """torch ends a stuck worker with `terminate()`, and so does Python at its exit. Both then send this signal."""
+    worker._popen.terminate = partial(type(worker._popen)._send_signal, weakref.proxy(worker._popen), number)
 
 
 def has_drained_stream(iterator: Any) -> bool:

@@ -1,5 +1,6 @@
 """Turns what the ranks say about themselves into messages for people. No communication happens here."""
 
+import contextlib
 import gc
 import math
 import os
@@ -18,6 +19,7 @@ _AUTOGRAD = f"{_TORCH}autograd{os.sep}"
 _DISTRIBUTED = f"{_TORCH}distributed{os.sep}"
 _SERIALIZATION = f"{_TORCH}serialization.py"
 _KERNEL = str(Path(__file__).with_name("foreign.py"))
+_WALKING = threading.Lock()  # so that one thread does not switch the collector on under another
 _BLOCKING = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
 
 Stack = list[tuple[CodeType, int]]  # each call's code and line, from the innermost
@@ -137,18 +139,16 @@ def torch_collective(stacks: Iterable[Stack]) -> str | None:
 
 def _other_threads_stacks() -> dict[int, Stack]:
     """A collection during the walk can let the frames' thread run on, and Python 3.11 then reads freed memory."""
-    was_collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with _WALKING, contextlib.ExitStack() as undo:
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
         frames = sys._current_frames()
         del frames[threading.get_ident()]  # it would hold itself, and so every thread's tensors, until a collection
         return {
             thread: [(caller.f_code, line or 0) for caller, line in traceback.walk_stack(frame)]
             for thread, frame in frames.items()
         }
-    finally:
-        if was_collecting:
-            gc.enable()
 
 
 def _collective_at(stack: Stack) -> str | None:

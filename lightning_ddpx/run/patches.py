@@ -8,6 +8,26 @@ from typing import Any
 _UNSET = object()
 
 
+class Double:
+    """Passes for `original` with code that reads or sets its attributes, or asks for its class."""
+
+    def __init__(self, original: Any, helper: Any) -> None:
+        vars(self).update(ddpx_original=original, ddpx_helper=helper)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.ddpx_original)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["ddpx_original"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.ddpx_original, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return type(self), (self.ddpx_original, self.ddpx_helper)
+
+
 @contextlib.contextmanager
 def assigned(owner: object, name: str, value: Any) -> Iterator[None]:
     own = vars(owner)

@@ -26,6 +26,7 @@ class Signals:
     def __init__(self) -> None:
         self.grace_period = DEFAULT_GRACE_SECONDS
         self.has_gradients: Callable[[], bool] = bool  # that a checkpoint would lose
+        self.has_other_weights: Callable[[], bool] = bool  # than those that are trained, as for a validation
         self.requeue: Callable[[], None] = lambda: None  # saves, with all ranks
         self.is_stopping = False
         self._received_at: dict[Wish, float] = {}
@@ -60,7 +61,7 @@ class Signals:
 
     def vote(self, between_batches: bool = False) -> int:
         """Between training batches, an accumulation gets half the grace period to come to its optimizer step."""
-        if not self.is_pending:
+        if not self.is_pending or self.has_other_weights():
             return 0
         received = self._received_at.copy()  # a handler may add to it
         if between_batches and self.has_gradients():

@@ -8,14 +8,16 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
+from typing import Any
 
-from lightning_ddpx._torch import is_loader_iterator
+from lightning_ddpx._torch import is_loader_iterator, terminate_with
 
 _POLL_SECONDS = 0.25
 _PR_SET_PDEATHSIG = 1
@@ -23,21 +25,22 @@ _PR_SET_PDEATHSIG = 1
 
 @contextlib.contextmanager
 def shielding_workers(requeue_signal: int | None = None) -> Iterator[None]:
-    """Workers that start in here heed SIGTERM only from their rank, ignore the requeue signal, and end with the rank.
+    """Workers that start in here ignore SIGTERM and the requeue signal, heed `terminate()`, and end with the rank.
 
     A loader may be nested in any object and may name any start method, but all of them come by `BaseProcess.start`.
     """
     if sys.platform != "linux":
         yield
         return
-    signals = {signal.SIGTERM, signal.SIGUSR1, requeue_signal or signal.SIGUSR1}
+    signals = {signal.SIGTERM, signal.SIGUSR1, requeue_signal or signal.SIGUSR1, signal.SIGRTMAX}
     plain_start = BaseProcess.start
 
     def start(process: BaseProcess) -> None:
         if not is_loader_iterator(sys._getframe(1).f_locals.get("self")):
             return plain_start(process)
         with _shielded(process, signals):
-            return plain_start(process)
+            plain_start(process)
+        return terminate_with(process, signal.SIGRTMAX)  # the rank may also send SIGTERM to its whole process group
 
     BaseProcess.start = start  # type: ignore[method-assign, assignment]
     try:
@@ -76,7 +79,21 @@ def _run(worker: BaseProcess, signals: set[int], rank_pid: int, is_child: bool, 
     if is_child and from_main_thread:  # it needs no GIL, but it fires as soon as the parent's *thread* has ended
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_watch, args=(signals, rank_pid, is_child), name="ddpx-worker", daemon=True).start()
+    subprocess.Popen.__init__ = _unblocking(subprocess.Popen.__init__, signals)  # type: ignore[method-assign]
     type(worker).run(worker)
+
+
+def _unblocking(start: Callable[..., None], signals: set[int]) -> Callable[..., None]:
+    """A program that a data set starts would inherit the blocked signals, and could not be terminated."""
+
+    def start_unblocked(*args: Any, **kwargs: Any) -> None:
+        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
+        try:
+            start(*args, **kwargs)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    return start_unblocked
 
 
 def _watch(signals: set[int], rank_pid: int, is_child: bool) -> None:
@@ -85,6 +102,6 @@ def _watch(signals: set[int], rank_pid: int, is_child: bool) -> None:
     assert rank is not None
     while os.getppid() == rank_pid if is_child else rank.is_alive():
         received = signal.sigtimedwait(signals, _POLL_SECONDS)
-        if received is not None and (received.si_signo, received.si_pid) == (signal.SIGTERM, rank_pid):
+        if received is not None and received.si_signo == signal.SIGRTMAX:
             break
     os._exit(0)  # as torch's handler does. Any other status would raise an error in the rank

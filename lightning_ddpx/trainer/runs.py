@@ -110,6 +110,7 @@ class Run(Scope):
             bookmark = keeping_bookmark(trainer, self.team, self.evenness, lambda: self.replica.buffers_source)
             marks = self.enter_context(bookmark)
             self.signals.has_gradients = lambda: marks.has_gradients
+            self.signals.has_other_weights = marks.has_swapped_weights
         if self.team.size == 1:
             return
         extend_training(self, trainer, after_step=lambda: self.replicas.after_step(trainer.global_step))

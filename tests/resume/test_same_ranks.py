@@ -1,5 +1,6 @@
 """From a checkpoint of any hook, the same ranks end with the bits of the unbroken run."""
 
+import contextlib
 import random
 from functools import partial
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
 
 from lightning_ddpx import DistEmbedding
 from tests.ranks import rank
@@ -30,6 +31,52 @@ class CountsEpochs(Sampler):
         order = np.random.default_rng(self.epoch).permutation(self.size).tolist()
         self.rng.shuffle(order)
         return iter(order)
+
+
+class ShufflesInPlace(Sampler):
+    def __init__(self):
+        self.by_label = {np.int64(label): np.arange(label, 14, 2) for label in range(2)}
+        self.turns = list(range(14))
+
+    def __len__(self):
+        return 14
+
+    def __iter__(self):
+        random.shuffle(self.turns)
+        for rows in self.by_label.values():
+            np.random.shuffle(rows)
+        return iter([int(self.by_label[turn % 2][turn // 2]) for turn in self.turns])
+
+
+class Reordered(Rows):
+    def __init__(self):
+        super().__init__(13)
+        self.order = list(range(13))
+
+    def __getitem__(self, row):
+        return super().__getitem__(self.order[row])
+
+
+class CountingInNumpy(Counting):
+    def state_dict(self):
+        return {"at": np.int64(self.at), "epoch": np.array([self.epoch])}
+
+    def load_state_dict(self, state):
+        self.at, self.epoch = state["at"].item(), state["epoch"].item()
+
+
+class Scale:
+    factor = 100
+
+    def __call__(self, samples):
+        return torch.stack(samples) * self.factor
+
+
+class LooksInside(DataLoader):
+    def __iter__(self):
+        assert isinstance(self.collate_fn, Scale) and isinstance(self.batch_sampler, BatchSampler)
+        self.collate_fn.factor = 1
+        return super().__iter__()
 
 
 class Ragged(Sampler):
@@ -142,6 +189,47 @@ class Hooked(Job):
         self.head.bias.data.add_(0.01)
 
 
+class Reshuffles(Job):
+    def on_train_epoch_end(self):
+        random.shuffle(self.trainer.train_dataloader.dataset.order)
+
+
+class Anneals(Job):
+    """It keeps a draw from its start, and saves a value that it changes in each epoch."""
+
+    def __init__(self):
+        super().__init__()
+        self.temperature, self.offset = 1.0, 0
+        self.register_buffer("epochs", torch.zeros(()))
+
+    def on_train_start(self):
+        self.offset = torch.rand(())
+
+    def on_train_epoch_start(self):
+        self.temperature *= 0.5
+        self.epochs += 1
+
+    def loss(self, batch):
+        loss, rows = super().loss(batch)
+        return loss * (self.temperature + self.offset + self.epochs), rows
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["temperature"] = self.temperature
+
+    def on_load_checkpoint(self, checkpoint):
+        self.temperature = checkpoint["temperature"]
+
+
+class Thaws(Job):
+    def __init__(self):
+        super().__init__()
+        self.net.requires_grad_(False)
+
+    def on_before_zero_grad(self, _):
+        if self.global_step == 1:
+            self.net.requires_grad_(True)
+
+
 class Reloading(Job):
     def train_dataloader(self):
         return shuffled(9 + 2 * self.current_epoch, first=random.randrange(30))
@@ -165,6 +253,29 @@ class Manual(Job):
             self.optimizers().zero_grad()
 
 
+class TwoRates(Manual):
+    """The second optimizer steps after every third batch, whatever the epoch, and its backward may not be synced."""
+
+    def __init__(self, syncs=True):
+        super().__init__()
+        self.syncs = syncs
+
+    def training_step(self, batch, index):
+        first, second = self.optimizers(use_pl_optimizer=self.syncs)
+        is_due = (self.trainer.fit_loop.total_batch_idx + 1) % (3 if self.syncs else 2) == 0
+        with contextlib.nullcontext() if self.syncs or is_due else self.trainer.strategy.block_backward_sync():
+            self.manual_backward(self.loss(batch)[0])
+        for optimizer in [first, second] if is_due else [first] if self.syncs else []:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def on_validation_model_zero_grad(self):
+        pass
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(part.parameters(), 0.05) for part in (self.net, self.head)]
+
+
 class WrittenForDdp(Job):
     def training_step(self, batch, index):
         parts = [torch.empty_like(batch) for _ in range(dist.get_world_size())]
@@ -180,6 +291,10 @@ class WithTable(Job):
     def loss(self, batch):
         loss, rows = super().loss(batch)
         return loss * self.table(rows).exp().mean(), rows
+
+
+def built(kind, dataset=None, **makers):
+    return kind(Rows(14) if dataset is None else dataset(), 2, **{name: make() for name, make in makers.items()})
 
 
 def nothing():
@@ -231,6 +346,14 @@ CASES = {
     "loaders asked for early": (partial(shuffled, 24, 3), {"module": Estimating}),
     "manual accumulation": (partial(shuffled, 24, 3), {"module": Manual}),
     "code written for ddp": (partial(shuffled, 15), {"module": WrittenForDdp}),
+    "two optimizers at two rates": (partial(shuffled, 24, 3), {"module": TwoRates}),
+    "gradients that are not synced yet": (partial(shuffled, 24, 3), {"module": partial(TwoRates, syncs=False)}),
+    "a sampler that shuffles in place": (partial(built, DataLoader, sampler=ShufflesInPlace), {}),
+    "a data set that is shuffled": (partial(built, DataLoader, Reordered), {"module": Reshuffles}),
+    "a state in NumPy": (partial(built, DataLoader, partial(CountingInNumpy, (8, 8, 8))), {}),
+    "a subclass that looks inside": (partial(LooksInside, torch.arange(14.0), 2, collate_fn=Scale(), **WORKERS), {}),
+    "state of the module's own": (shuffled, {"module": Anneals}),
+    "thawing": (shuffled, {"module": Thaws}),
     "workers": (partial(shuffled, 19, **WORKERS), {}),
     "persistent workers": (
         partial(shuffled, 19, **PERSISTENT),

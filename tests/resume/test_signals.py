@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import Callback, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import Callback, OnExceptionCheckpoint, WeightAveraging
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
@@ -96,6 +96,24 @@ def test_an_accumulation_is_finished_if_there_is_time_and_otherwise_taken_again(
     options = ACCUMULATING | {"strategy": {"grace_period": grace_period}}
     results = ranks(2).run(terminate_and_go_on, tmp_path, partial(shuffled, 20), "on_train_batch_start", 1, options)
     assert results == [(True, each_once, [])] * 2
+
+
+class Averaged(Job):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("epochs", torch.zeros(()))
+
+    def on_train_epoch_start(self):
+        self.epochs += 1
+
+    def configure_callbacks(self):
+        return WeightAveraging()
+
+
+@pytest.mark.parametrize(("hook", "call"), [("on_validation_start", 2), ("on_train_batch_end", 6)])
+def test_ranks_do_not_stop_while_their_weights_are_swapped_for_an_average(ranks, tmp_path, hook, call):
+    results = ranks(2).run(terminate_and_go_on, tmp_path, shuffled, hook, call, {"module": Averaged})
+    assert results == [(True, True, [])] * 2
 
 
 def terminate_a_test(folder):

@@ -13,8 +13,13 @@ from tests.programs import Program, run_python
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs sigtimedwait")
 METHODS = ["fork", pytest.param("spawn", marks=pytest.mark.full), pytest.param("forkserver", marks=pytest.mark.full)]
 PROGRAM = """
-import multiprocessing, os, signal, sys, time
+import multiprocessing, os, signal, subprocess, sys, time
 from torch.utils.data import DataLoader
+
+def end_a_program(_):
+    program = subprocess.Popen(["sleep", "60"])
+    program.terminate()
+    return program.wait()
 
 def main(method, case):
     from lightning_ddpx.run.workers import shielding_workers
@@ -25,6 +30,8 @@ def main(method, case):
     with shielding_workers(signal.SIGHUP):
         batches = iter(DataLoader(notes, num_workers=1, multiprocessing_context=method))
         (worker,) = multiprocessing.active_children()
+        if case == "program":
+            assert list(DataLoader([0], num_workers=1, collate_fn=end_a_program)) == [-signal.SIGTERM]
         if case == "other process":
             (other := multiprocessing.get_context(method).Process(target=time.sleep, args=[60])).start()
             print(next(line for line in open(f"/proc/{other.pid}/status") if "SigBlk" in line))
@@ -32,6 +39,7 @@ def main(method, case):
     if method == "forkserver":  # whose workers are safe only once they run
         next(batches)
     if case == "signals":
+        os.kill(worker.pid, signal.SIGTERM)  # as when the rank signals its process group
         os.system(" ; ".join(f"kill -{number} {worker.pid}" for number in signals))
         assert list(batches)[-1] == notes[-1:]
     elif case == "terminate":
@@ -63,9 +71,9 @@ def is_alive(pid):
         return False
 
 
-@pytest.mark.parametrize("case", ["signals", "terminate"])
+@pytest.mark.parametrize("case", ["signals", "terminate", "program"])
 @pytest.mark.parametrize("method", METHODS)
-def test_a_worker_heeds_only_its_ranks_signal(program, method, case):
+def test_a_worker_ignores_signals_but_can_be_terminated_and_so_can_its_programs(program, method, case):
     status, output = run_python([program, method, case], program.parent)
     assert status == 0, output
 

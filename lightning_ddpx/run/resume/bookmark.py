@@ -4,17 +4,19 @@ The entry holds plain values and tensors, besides the state that a user's loader
 """
 
 import pickle
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lightning_ddpx.comm.calls import Call, Filler, StandIn
+from lightning_ddpx.comm.calls import Call, Filler, StandIn, do_nothing
 from lightning_ddpx.comm.objects import collect_bytes, dumps, receive_collected
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.passes import Dealt
 from lightning_ddpx.data.randomness import RandomState, pack, unpack
 from lightning_ddpx.run.resume.indices import Digests
+from lightning_ddpx.sync.comparing import checksums
 
 KEY = "ddpx"
 VERSION = 1
@@ -28,6 +30,7 @@ STEPPED = "all that follows a batch"
 ENDED = "the last epoch's hooks"  # but not yet its plateau schedulers
 
 _SHARES: Call[int] = Call("saving a checkpoint", filler=Filler.COUNTS, idle=StandIn(receive_collected))
+_COPIES: Call[Any] = Call("comparing what the ranks save", filler=Filler.COUNTS, idle=StandIn(do_nothing))
 
 
 class Position(NamedTuple):
@@ -70,6 +73,7 @@ class Share(NamedTuple):
 
     random: RandomState | None = None
     random_at_loading: RandomState | None = None  # when the loaders were asked for
+    random_before_training: RandomState | None = None
     random_before_epoch: RandomState | None = None
     random_before_prefetch: RandomState | None = None
     seed: str | None = None  # that of `seed_everything`, which samplers take
@@ -77,9 +81,12 @@ class Share(NamedTuple):
     validation_loaded_in: int | None = None
     has_validated: bool = False
     places: Sequence[Place] = ()
+    has_samplers_of_first: bool = False  # then its places leave their states out
     have_common_states: bool = False  # whether all ranks' loaders had one state after their first batch
     buffers: Mapping[str, Tensor] = {}  # if they are not those of the state dict
     shares_buffers: bool = False
+    gradients: Mapping[str, Tensor] | None = {}  # that manual optimization has yet to use. None if they are rank 0's
+    switches: Mapping[tuple[str, str], bool] = {}  # those that the fit has changed
     totals: Sequence[Any] = ()  # of the values that are logged for the epoch
     metrics: Mapping[str, Tensor] = {}  # the last that callbacks saw
     needs: Mapping[str, int] = {}  # what the steps were seen to count on
@@ -93,7 +100,7 @@ class Bookmark(NamedTuple):
 
 def write(team: Team, position: Position, mine: Share, is_together: bool) -> dict[str, Any] | None:
     """The entry, on rank 0. With `is_together`, all ranks call it."""
-    data = dumps(_flat(mine))
+    data = dumps(_flat(_without_copies(team, mine) if is_together and team.size > 1 else mine))
     parts = [data] + [b""] * (team.size - 1)
     if is_together and team.size > 1:
         parts = collect_bytes(team, _SHARES, data)
@@ -114,7 +121,34 @@ def read(entry: Mapping[str, Any]) -> Bookmark:
             f"The checkpoint's {KEY!r} entry has format {entry['version']}, and this release of lightning_ddpx reads "
             f"only up to {VERSION}. Upgrade it, or delete that entry to resume as Lightning would."
         )
-    return Bookmark(Position(**entry["position"]), [share and _share_of(share) for share in entry["shares"]])
+    shares = [share and _share_of(share) for share in entry["shares"]]
+    return Bookmark(Position(**entry["position"]), [share and _with_copies(share, shares[0]) for share in shares])
+
+
+def _without_copies(team: Team, mine: Share) -> Share:
+    """Gradients and samplers' indices can be large, and mostly are rank 0's."""
+    gradients = mine.gradients or {}
+    sums = list(gradients), checksums([one.to_dense() for one in gradients.values()])
+    samplers = zlib.crc32(dumps([(place.sampler_before_epoch, place.sampler_after_epoch) for place in mine.places]))
+    first_sums, first_samplers = team.exchange(_COPIES, (sums, samplers)).facts.get(0, (None, None))
+    if team.rank != 0 and sums == first_sums:
+        mine = mine._replace(gradients=None)
+    if team.rank != 0 and samplers == first_samplers:
+        places = [place._replace(sampler_before_epoch={}, sampler_after_epoch={}) for place in mine.places]
+        mine = mine._replace(places=places, has_samplers_of_first=True)
+    return mine
+
+
+def _with_copies(share: Share, first: Share) -> Share:
+    if share.gradients is None:
+        share = share._replace(gradients=first.gradients)
+    if share.has_samplers_of_first:
+        places = [
+            place._replace(sampler_before_epoch=its.sampler_before_epoch, sampler_after_epoch=its.sampler_after_epoch)
+            for place, its in zip(share.places, first.places, strict=True)
+        ]
+        share = share._replace(places=places, has_samplers_of_first=False)
+    return share
 
 
 def _flat(record: Share | Place) -> dict[str, Any]:

@@ -7,29 +7,19 @@ from itertools import chain, islice
 from typing import Any
 
 from lightning_ddpx.data.dealing import digest
+from lightning_ddpx.run.patches import Double
 
 Digests = tuple[int, int]  # of a pass's first batch, and of all so far
 
 
-class Indices:
-    """Takes the place of the sampler that a loader's iterator reads. Persistent workers keep it for all passes."""
-
-    def __init__(self, sampler: Any, begin: Callable[[Any], Iterator[Any]]) -> None:
-        vars(self).update(own_sampler=sampler, begin=begin)
+class Indices(Double):
+    """Takes the place of the sampler that a loader's iterator reads. Its helper begins a pass over that sampler."""
 
     def __iter__(self) -> Iterator[Any]:
-        return self.begin(self.own_sampler)
+        return self.ddpx_helper(self.ddpx_original)
 
     def __len__(self) -> int:
-        return len(self.own_sampler)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "own_sampler":  # while being copied
-            raise AttributeError(name)
-        return getattr(self.own_sampler, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.own_sampler, name, value)
+        return len(self.ddpx_original)
 
 
 class Draw:

@@ -19,6 +19,7 @@ from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.run.resume.bookmark import Place
 from lightning_ddpx.run.resume.indices import Draw, Indices
 from lightning_ddpx.run.resume.samplers import SamplerState
+from lightning_ddpx.run.resume.states import with_numpy
 from lightning_ddpx.run.resume.workers import Workers
 
 OTHER_ORDER = "the sampler of {name} does not repeat the order that it had, which is right only if it resumes by itself"
@@ -192,7 +193,7 @@ class Reader:
         if self.is_persistent:
             forget_workers(self.loader)
         if place.state is not None and self.state_holder is not None:
-            self.state_holder.load_state_dict(pickle.loads(place.state))
+            self.state_holder.load_state_dict(with_numpy(pickle.loads(place.state)))
         self.sampler_state.set(place.sampler_before_pass)
         self._around.set_random(place.random_at_start)
 

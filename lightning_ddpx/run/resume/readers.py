@@ -1,5 +1,6 @@
 """The training loaders of a fit, read together: their places after any step, and the way back to them."""
 
+import pickle
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -7,10 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_ddpx.comm.objects import dumps
 from lightning_ddpx.data.randomness import RandomState
 from lightning_ddpx.run.resume.bookmark import Place
 from lightning_ddpx.run.resume.plans import Rest, is_through, plan_end, plan_rest, rows_per_step
 from lightning_ddpx.run.resume.reader import NOT_TAKEN, Reader
+from lightning_ddpx.run.resume.states import is_plain, without_numpy
 
 NOT_EXACT = "This resume will not give exactly the weights of an unbroken run: {reasons}."
 
@@ -87,20 +90,27 @@ class Readers:
         ]
         return completed, None if before is None else before.random
 
-    def with_large_states(self, places: Sequence[Place], is_over: bool) -> tuple[list[Place], list[str]]:
-        """For a checkpoint, with the reasons for doubt."""
-        complete, doubts = list(places), []
+    def for_checkpoint(self, places: Sequence[Place], is_over: bool) -> tuple[list[Place], list[str]]:
+        """With their states as they are saved, and the reasons for doubt."""
+        saved, doubts = list(places), []
         for number, (reader, place) in enumerate(zip(self.all, places, strict=False)):
-            if place.state != NOT_TAKEN:
-                continue
-            now = reader.place
-            if (now.passes, now.taken) != (place.passes, place.taken) or (now.has_ended and not is_over):
-                doubts.append(f"the state of {reader.name} is too large to keep for each batch, and had moved on")
-            length = None if now.has_ended else place.length  # it has met its end, and must not be made to again
-            complete[number] = place._replace(
-                state=reader.current_state(), is_state_behind=False, has_ended=False, length=length
-            )
-        return complete, doubts
+            if place.state == NOT_TAKEN:
+                now = reader.place
+                if (now.passes, now.taken) != (place.passes, place.taken) or (now.has_ended and not is_over):
+                    doubts.append(f"the state of {reader.name} is too large to keep for each batch, and had moved on")
+                length = None if now.has_ended else place.length  # it has met its end, and must not be made to again
+                place = place._replace(
+                    state=reader.current_state(), is_state_behind=False, has_ended=False, length=length
+                )
+            if place.state is not None:
+                state = without_numpy(pickle.loads(place.state))
+                # Lightning saves a loader's state whatever it holds, but not a stream's.
+                is_fit = reader.state_holder is reader.loader or is_plain(state)
+                if not is_fit:
+                    doubts.append(f"the state of the stream in {reader.name} would not load with weights_only=True")
+                place = place._replace(state=dumps(state) if is_fit else None)
+            saved[number] = place
+        return saved, doubts
 
     def _complete(self, reader: Reader, place: Place, steps: int, is_over: bool) -> Place:
         return place._replace(

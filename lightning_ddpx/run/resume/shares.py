@@ -28,7 +28,7 @@ def share_for(team: Team, shares: Sequence[Share | None]) -> Share:
     # With broadcasts, one share has the buffers that all ranks were about to get.
     buffers = next((share.buffers for share in known if share.buffers and share.shares_buffers), mine.buffers)
     if own is not None and len(shares) == team.size:
-        return own._replace(buffers=buffers)
+        return mine._replace(buffers=buffers)
     by_loader = zip(mine.places, *(share.places for share in known), strict=True)
     may_be_common = len(known) == len(shares) or mine.have_common_states
     places = [_with_common_state(place, everyones, may_be_common) for place, *everyones in by_loader]
@@ -52,9 +52,8 @@ def _like(first: Share, is_seeded_alike: bool) -> Share:
     if is_seeded_alike:
         return first._replace(places=places)
     places = [place._replace(workers={}, random_at_start=None, random_at_first_batch=None) for place in places]
-    return first._replace(
-        places=places, random=None, random_at_loading=None, random_before_epoch=None, random_before_prefetch=None
-    )
+    without_random = {name: None for name in Share._fields if name.startswith("random")}
+    return first._replace(places=places, **without_random)  # type: ignore[arg-type]
 
 
 def _with_common_state(mine: Place, everyones: Sequence[Place], may_be_common: bool) -> Place:

@@ -15,7 +15,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_ddpx.data.randomness import RandomState, pack, unpack
-from lightning_ddpx.run.patches import assigned
+from lightning_ddpx.run.patches import Double, assigned
 
 _LIVING: "weakref.WeakValueDictionary[int, Workers]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -39,8 +39,9 @@ class Workers:
     def starting(self) -> Iterator[None]:
         """Workers that start in here are followed."""
         loader = self._loader
-        inside = _InWorker(self._number, loader.collate_fn, loader.worker_init_fn, self.states)
-        with assigned(loader, "collate_fn", inside), assigned(loader, "worker_init_fn", inside.start):
+        inside = _InWorker(self._number, loader.worker_init_fn, self.states)
+        collate = _Collate(loader.collate_fn, inside)
+        with assigned(loader, "collate_fn", collate), assigned(loader, "worker_init_fn", inside.start):
             yield
 
     def take(self, batch: int) -> None:
@@ -58,11 +59,16 @@ class Workers:
         self._reports[worker].append(state)
 
 
-class _InWorker:
+class _Collate(Double):
     """Takes the place of `collate_fn`, which is the last thing to run for a batch."""
 
-    def __init__(self, number: int, collate: Callable, init: Callable | None, states: Mapping[int, Any]) -> None:
-        self.number, self.collate, self.init, self.states = number, collate, init, states
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.ddpx_helper.report(self.ddpx_original(*args, **kwargs))
+
+
+class _InWorker:
+    def __init__(self, number: int, init: Callable | None, states: Mapping[int, Any]) -> None:
+        self.number, self.init, self.states = number, init, states
         self.rank_pid, self.worker, self.last = os.getpid(), 0, None
 
     def start(self, worker: int) -> None:
@@ -72,17 +78,11 @@ class _InWorker:
             RandomState(*unpack(self.states[worker])).restore()
         self.worker, self.last = worker, pack(RandomState.current())
 
-    def __call__(self, samples: Any) -> Any:
-        batch = self.collate(samples)
+    def report(self, batch: Any) -> Any:
         if os.getpid() == self.rank_pid:  # a subclass's workers may be threads
             return batch
         before, self.last = self.last, pack(RandomState.current())
         return _Report(self.number, self.worker, None if self.last == before else pickle.dumps(self.last), batch)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or "collate" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.collate, name)
 
 
 class _Report:

@@ -18,9 +18,11 @@ from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.run.patches import assigned, extended, wrapped
 from lightning_ddpx.run.resume import bookmark
+from lightning_ddpx.run.resume.model import WeightSample, switches_of
 from lightning_ddpx.run.resume.readers import NOT_EXACT, Readers
 from lightning_ddpx.trainer.private.fetching import fetches_batches
 from lightning_ddpx.trainer.private.marks import Marks
+from lightning_ddpx.trainer.private.repeating import Attributes, attributes_of, changed_since
 from lightning_ddpx.trainer.private.resuming import Resumption
 
 log = logging.getLogger("lightning_ddpx")
@@ -38,6 +40,7 @@ class Keeper:
         self.trainer, self.team, self.marks = trainer, team, marks
         self.resumption: Resumption | None = None
         self.loaded_entry: dict[str, Any] | None = None  # it still holds, until the resumption is over
+        self.before_loading: Attributes = []
         self.is_restored = self.is_training = False
         self.is_after_batch = False
         self.has_only_the_end = False  # of this epoch
@@ -46,10 +49,18 @@ class Keeper:
     @contextlib.contextmanager
     def following_loops(self) -> Iterator[None]:
         fit: Any = self.trainer.fit_loop
-        owners = fit, fit.epoch_loop, fit.epoch_loop.val_loop, self.trainer._checkpoint_connector
+        mixins = [
+            (fit, FitLoop),
+            (fit.epoch_loop, EpochLoop),
+            (fit.epoch_loop.manual_optimization, ManualOptimization),
+            (fit.epoch_loop.val_loop, ValidationLoop),
+            (self.trainer._checkpoint_connector, Connector),
+        ]
         with self.until_reload, contextlib.ExitStack() as undo:
-            for owner, mixin in zip(owners, (FitLoop, EpochLoop, ValidationLoop, Connector), strict=True):
+            for owner, mixin in mixins:
                 undo.enter_context(extended(owner, mixin, keeper=self))
+            if not self.trainer.lightning_module.automatic_optimization:
+                undo.enter_context(self.marks.manual_steps.watching())
             yield
 
     def end_resumption(self) -> None:
@@ -68,10 +79,16 @@ def counters_of(loops: Any) -> list[int] | None:
 class Connector(AnyLoop):
     keeper: Keeper
 
+    def restore_model(self) -> None:
+        """The first thing that is restored."""
+        self.keeper.before_loading = attributes_of(self.trainer) if self._loaded_checkpoint else []
+        super().restore_model()
+
     def restore_callbacks(self) -> None:
         """The last thing before the optimizers are made, which may ask for the loaders."""
         super().restore_callbacks()
         keeper, checkpoint = self.keeper, self._loaded_checkpoint
+        loaded, keeper.before_loading = changed_since(keeper.before_loading), []
         if keeper.is_training or self.trainer.state.fn != "fit":  # as for the tuner, which comes back to where it was
             return
         entry = checkpoint.get(bookmark.KEY)
@@ -82,7 +99,7 @@ class Connector(AnyLoop):
         if checkpoint:
             keeper.marks.start_at(None)
             keeper.loaded_entry = entry
-            keeper.resumption = mark and Resumption(self.trainer, keeper.team, keeper.marks, mark, checkpoint)
+            keeper.resumption = mark and Resumption(self.trainer, keeper.team, keeper.marks, mark, checkpoint, loaded)
 
     def restore_training_state(self) -> None:
         super().restore_training_state()
@@ -121,6 +138,15 @@ class FitLoop(AnyLoop):
 
     def prefetches(self) -> bool:
         return fetches_batches(self._data_fetcher) and self._data_fetcher.length is None
+
+    def on_run_start(self) -> None:
+        if self.keeper.resumption is not None:
+            self.keeper.resumption.begin_training()
+        self.keeper.marks.begin_training()
+        super().on_run_start()
+        self.keeper.marks.first_switches = switches_of(self.trainer.lightning_module)
+        if self.keeper.resumption is not None:
+            self.keeper.resumption.restore_switches()
 
     def on_advance_start(self) -> None:
         keeper, resumption = self.keeper, self.keeper.resumption
@@ -213,6 +239,14 @@ class EpochLoop(AnyLoop):
         self.keeper.marks.end_step()
 
 
+class ManualOptimization(AnyLoop):
+    keeper: Keeper
+
+    def run(self, kwargs: Any) -> Any:
+        self.keeper.marks.manual_steps.stepped.clear()
+        return super().run(kwargs)
+
+
 class ValidationLoop(AnyLoop):
     keeper: Keeper
 
@@ -222,7 +256,10 @@ class ValidationLoop(AnyLoop):
             keeper.marks.begin_validation(is_extra=trainer.should_stop and not self.is_scheduled())
         else:
             keeper.marks.has_validated = True
-        return super().run()
+        keeper.marks.before_validation = WeightSample(trainer.lightning_module)
+        outputs = super().run()
+        keeper.marks.before_validation = None
+        return outputs
 
     def is_scheduled(self) -> bool:
         fit = self.trainer.fit_loop
@@ -230,6 +267,7 @@ class ValidationLoop(AnyLoop):
             return fit.epoch_loop._should_check_val_fx(fit._data_fetcher)
 
     def _on_evaluation_end(self, *args: Any, **kwargs: Any) -> None:
+        self.keeper.marks.before_validation = None
         if self.keeper.is_after_batch:
             self.keeper.marks.end_validation()
         with assigned(self.keeper.marks, "later_hook", "on_validation_end"):

@@ -29,6 +29,7 @@ from lightning_ddpx.run.resume.bookmark import (
     Position,
     Share,
 )
+from lightning_ddpx.run.resume.model import ManualSteps, WeightSample, switches_of
 from lightning_ddpx.run.resume.readers import Readers
 from lightning_ddpx.run.resume.shares import any_has_state, have_common_states
 from lightning_ddpx.sync.inventory import Inventory
@@ -71,7 +72,9 @@ class Marks:
         self.global_step = 0  # before the current batch
         self.has_batches = False  # whether the readers' places are of this epoch
         self.is_cut_short = self.is_over = False
-        self.has_accumulated = self.has_stepped = False  # in manual optimization
+        self.manual_steps = ManualSteps(trainer.lightning_module)
+        self.first_switches: dict[tuple[str, str], bool] = {}
+        self.before_validation: WeightSample | None = None  # while one is under way
         self.must_compare_states: bool | None = None  # once in a fit
         self.inventory: Inventory | None = None
 
@@ -95,6 +98,9 @@ class Marks:
         )
         if self.mark is not None and not self.mark.share.places:
             self.mark = self.mark._replace(share=self.base)
+
+    def begin_training(self) -> None:
+        self.base = self.base._replace(random_before_training=self.readers.get_random())
 
     def begin_epoch(self, makes_iterators: bool) -> None:
         if makes_iterators:
@@ -121,18 +127,12 @@ class Marks:
             self.mark = self.take(STEPPED)
         elif self.mark is not None and self.mark.position.stage == BEFORE_EPOCH:
             self.mark = self.mark._replace(position=self.mark.position._replace(stage=STARTED))
-        if self.mark is not None and (self.trainer.accumulate_grad_batches > 1 or self.may_accumulate_by_hand):
+        if self.mark is not None and self.trainer.accumulate_grad_batches > 1:
             self.mark = self.with_buffers(self.mark)
 
     def end_optimization(self) -> None:
         self.has_batches = True
-        if self.trainer.lightning_module.automatic_optimization:
-            self.has_gradients = self.loop._should_accumulate()
-        else:
-            has_stepped = self.trainer.global_step != self.global_step
-            self.has_gradients = not (has_stepped or self.is_last) and self.optimizers_have_gradients()
-            self.has_accumulated |= self.has_gradients
-            self.has_stepped |= not self.has_gradients
+        self.has_gradients = self.trainer.lightning_module.automatic_optimization and self.loop._should_accumulate()
         self.reach(TRAINED)
 
     def begin_validation(self, is_extra: bool) -> None:
@@ -163,6 +163,9 @@ class Marks:
 
     # For a checkpoint
 
+    def has_swapped_weights(self) -> bool:
+        return self.before_validation is not None and self.before_validation.has_changed()
+
     def current(self) -> Mark | None:
         """None if it is not known, as at the start of a fit that goes on in Lightning's own way."""
         mark, stage, doubts = self.mark, self.stage, []
@@ -179,14 +182,23 @@ class Marks:
             return None
         if changed := [name for name, buffer, writes in mark.large_buffers if count_writes(buffer) != writes]:
             doubts.append(f"it was saved within an accumulation, whose batches change {changed[0]} a second time")
+        if self.has_swapped_weights():
+            doubts.append("it was saved in a validation for which a hook had changed the weights")
         if mark.position.stage in (TRAINED, VALIDATED, STEPPED):
             followed = monitored_names(self.trainer.lr_scheduler_configs).intersection(self.totals.logged_metrics())
             doubts += [f"a scheduler follows {name}, a metric that will miss the earlier batches" for name in followed]
         if not mark.share.buffers and self.team.rank != 0:
             mark = self.with_buffers(mark)
         is_over = mark.position.is_last or not mark.position.step
-        places, of_states = self.readers.with_large_states(mark.share.places, is_over)
-        share = mark.share._replace(places=places, metrics=last_metrics(self.trainer), doubts=doubts + of_states)
+        places, of_states = self.readers.for_checkpoint(mark.share.places, is_over)
+        module = self.trainer.lightning_module
+        share = mark.share._replace(
+            places=places,
+            gradients={} if module.automatic_optimization else self.manual_steps.waiting_gradients(),
+            switches={key: on for key, on in switches_of(module).items() if self.first_switches.get(key, on) != on},
+            metrics=last_metrics(self.trainer),
+            doubts=doubts + of_states,
+        )
         return mark._replace(share=share)
 
     def reach(self, stage: str) -> None:
@@ -196,19 +208,10 @@ class Marks:
     def is_last(self) -> bool:
         return self.is_over or self.loop._num_ready_batches_reached()
 
-    @property
-    def may_accumulate_by_hand(self) -> bool:
-        is_manual = not self.trainer.lightning_module.automatic_optimization
-        return is_manual and (self.has_accumulated or not self.has_stepped)
-
     def has_moved_on_from(self, mark: Mark) -> bool:
         return mark.position.stage != BEFORE_EPOCH and self.trainer.global_step > max(
             mark.global_step, self.global_step
         )
-
-    def optimizers_have_gradients(self) -> bool:
-        groups = (group for optimizer in self.trainer.optimizers for group in optimizer.param_groups)
-        return any(parameter.grad is not None for group in groups for parameter in group["params"])
 
     def take(self, stage: str) -> Mark:
         loop, batches, fetcher = self.loop, self.loop.batch_progress, self.fit._data_fetcher

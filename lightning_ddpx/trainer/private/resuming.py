@@ -20,6 +20,7 @@ from lightning_ddpx.data.lengths import own_loader
 from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.run.resume.bookmark import BEFORE_EPOCH, ENDED, STARTED, Bookmark, Place
 from lightning_ddpx.run.resume.generators import own_generators
+from lightning_ddpx.run.resume.model import restore_gradients, set_switches
 from lightning_ddpx.run.resume.plans import Rest
 from lightning_ddpx.run.resume.readers import NOT_EXACT
 from lightning_ddpx.run.resume.shares import share_for
@@ -34,8 +35,16 @@ _PLANS: Call[Any] = Call("resuming an epoch", filler=Filler.COUNTS, idle=Idle.MU
 class Resumption:
     """From the loading of a checkpoint to the first step. All ranks make it, and call its methods, together."""
 
-    def __init__(self, trainer: Trainer, team: Team, marks: Marks, bookmark: Bookmark, checkpoint: Any) -> None:
-        self.position, self.checkpoint = bookmark.position, checkpoint
+    def __init__(
+        self,
+        trainer: Trainer,
+        team: Team,
+        marks: Marks,
+        bookmark: Bookmark,
+        checkpoint: Any,
+        loaded: list[tuple[object, str]],
+    ) -> None:
+        self.position, self.checkpoint, self.loaded = bookmark.position, checkpoint, loaded
         self.trainer, self.team, self.marks, self.readers = trainer, team, marks, marks.readers
         self.fit: Any = trainer.fit_loop
         self.loop: Any = trainer.fit_loop.epoch_loop
@@ -88,11 +97,19 @@ class Resumption:
         restore_metrics(self.trainer, self.share.metrics)
         self.marks.evenness.recall(self.share.needs)
         self.restore_buffers()
+        restore_gradients(self.trainer.lightning_module, self.share.gradients or {})
         if self.position.stage == ENDED and self.position.is_last:
             with assigned(self.fit.epoch_progress.current, "completed", self.position.epoch - 1):
                 self.loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
         if self.position.stage == ENDED:
             self.position = self.position._replace(stage=BEFORE_EPOCH)
+
+    def begin_training(self) -> None:
+        """`on_train_start` may draw something that it keeps."""
+        self.readers.set_random(self.share.random_before_training)
+
+    def restore_switches(self) -> None:
+        set_switches(self.trainer.lightning_module, self.share.switches)
 
     def begin_epoch(self) -> None:
         """After the hooks that start training, and before those that start the epoch."""
@@ -112,7 +129,7 @@ class Resumption:
 
     def repeating_hooks(self) -> contextlib.AbstractContextManager[None]:
         has_run = self.is_within_epoch or self.position.stage == STARTED
-        return undoing_changes(self.trainer, self.checkpoint) if has_run else contextlib.nullcontext()
+        return undoing_changes(self.trainer, self.checkpoint, self.loaded) if has_run else contextlib.nullcontext()
 
     def jump(self) -> None:
         """Before the epoch's iterators are made."""
