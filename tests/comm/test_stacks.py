@@ -106,7 +106,8 @@ def test_no_collection_starts_while_another_threads_frames_are_read():
     walkers, before = [], gc.get_threshold()
 
     def note(*_):
-        walkers.extend(one for one in traceback.extract_stack() if one.name in ("walk_stack", "<listcomp>"))
+        # A whole stack would make the frame objects whose making starts a collection.
+        walkers.extend({sys._getframe(1).f_code.co_name} & {"walk_stack"})
 
     def descend(depth):
         return descend(depth - 1) if depth else monitor_thread.submit(working_frames).result()

@@ -1,5 +1,6 @@
 """What a checkpoint holds, who else can read it, and what is said where a resume cannot be exact."""
 
+import pickle
 import random
 from functools import partial
 
@@ -83,7 +84,13 @@ class ChangesAfterValidation(Job):
         self.head.bias.data += 1
 
 
+class Opaque(Counting):
+    def state_dict(self):
+        return super().state_dict() | {"rows": self.rows}
+
+
 DOUBTS = {
+    "would not load with weights_only=True": (lambda: DataLoader(Opaque((8, 8)), 2), {}, 1),
     "DataLoader has no state_dict": (lambda: DataLoader(Stateless(), 2), {}, 1),
     "OwnDropout has a random generator of its own": (shuffled, {"module": OwnDropout}, 1),
     "OwnNoise has a random generator of its own": (lambda: DataLoader(OwnNoise(), 2), {}, 1),
@@ -105,6 +112,21 @@ def resume_in_doubt(folder, words):
 def test_a_resume_that_cannot_be_exact_says_so_once_and_goes_on(ranks, tmp_path, words):
     (epoch, said), (_, unsaid) = ranks(2).run(resume_in_doubt, tmp_path, words)
     assert epoch == 2 and len(said) == 1 and words in said[0] and not unsaid
+
+
+class Swaps(Job):
+    def on_validation_start(self):
+        self.head.bias.data += 1
+
+
+def resume_from_swapped_weights(folder):
+    fit(shuffled, callbacks=[saver := SaveEverywhere(folder, ["on_validation_epoch_start"])], module=Swaps)
+    return fit(shuffled, saver.paths[1], module=Swaps)[2]
+
+
+def test_a_checkpoint_of_swapped_weights_says_so(ranks, tmp_path):
+    (said,), unsaid = ranks(2).run(resume_from_swapped_weights, tmp_path)
+    assert "a hook had changed the weights" in said and not unsaid
 
 
 class SkipsByItself(Sampler):
@@ -139,7 +161,7 @@ def in_order():
 def resume_edited(folder, edit):
     fit(in_order, callbacks=[saver := SaveEverywhere(folder, BATCH_END)], max_epochs=1)
     checkpoint = torch.load(saver.paths[1], weights_only=True)
-    assert checkpoint["ddpx"]["version"] == 1
+    assert checkpoint["ddpx"]["version"] == 1 and len(pickle.dumps(checkpoint["ddpx"])) < 2 * 55_000
     if edit == "older":
         del checkpoint["ddpx"]
     elif edit == "newer":
