@@ -81,7 +81,7 @@ class Job(L.LightningModule):
         self.plateau, self.seen = plateau, {}
 
     def loss(self, batch):
-        samples = torch.cat([part.flatten() for part in tree_leaves(batch) if part is not None])
+        samples = torch.cat([part.flatten() for part in tree_leaves(batch) if part is not None]).cpu()
         rows = samples.long()
         inputs = X[rows] + (samples - rows)[:, None] + noise()
         return (self.head(self.net(inputs.to(self.device))).squeeze(1) - Y[rows].to(self.device)).square().mean(), rows
