@@ -79,21 +79,13 @@ def _run(worker: BaseProcess, signals: set[int], rank_pid: int, is_child: bool, 
     if is_child and from_main_thread:  # it needs no GIL, but it fires as soon as the parent's *thread* has ended
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     threading.Thread(target=_watch, args=(signals, rank_pid, is_child), name="ddpx-worker", daemon=True).start()
-    subprocess.Popen.__init__ = _unblocking(subprocess.Popen.__init__, signals)  # type: ignore[method-assign]
+    subprocess.Popen.send_signal = _killing(subprocess.Popen.send_signal)  # type: ignore[method-assign, assignment]
     type(worker).run(worker)
 
 
-def _unblocking(start: Callable[..., None], signals: set[int]) -> Callable[..., None]:
-    """A program that a data set starts would inherit the blocked signals, and could not be terminated."""
-
-    def start_unblocked(*args: Any, **kwargs: Any) -> None:
-        before = signal.pthread_sigmask(signal.SIG_UNBLOCK, signals)
-        try:
-            start(*args, **kwargs)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    return start_unblocked
+def _killing(send: Callable[[Any, int], None]) -> Callable[[Any, int], None]:
+    """A data set's programs inherit the blocked signals, which they need too. `terminate()` must still end them."""
+    return lambda program, number: send(program, signal.SIGKILL if number == signal.SIGTERM else number)
 
 
 def _watch(signals: set[int], rank_pid: int, is_child: bool) -> None:

@@ -9,7 +9,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    LambdaCallback,
+    OnExceptionCheckpoint,
+    StochasticWeightAveraging,
+    WeightAveraging,
+)
 from torch.utils.data import DataLoader, Sampler
 
 from lightning_ddpx.data.randomness import pack, set_state, state_of, unpack
@@ -52,6 +58,37 @@ def test_a_run_in_parts_of_one_batch_is_the_unbroken_one(ranks, tmp_path):
     assert all(ranks(2).run(one_batch_at_a_time, tmp_path))
 
 
+class OneSchedule(Job):
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.05)
+
+
+ENDINGS = {
+    "early stopping": (lambda: EarlyStopping("val_loss", min_delta=1e9, patience=1), {}),
+    "early stopping before min_epochs": (
+        lambda: EarlyStopping("val_loss", min_delta=1e9, patience=1),
+        {"min_epochs": 3},
+    ),
+    "an average": (WeightAveraging, {}),
+    "SWA": (lambda: StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None), {}),
+}
+
+
+def restart_at_the_end(folder, ending):
+    callback, options = ENDINGS[ending]
+    options = options | {"max_epochs": 4, "module": OneSchedule}
+    saver = SaveEverywhere(folder, ["on_train_epoch_end"])
+    want = outcome(*fit(shuffled, callbacks=[callback(), saver], **options)[:2])
+    return [
+        outcome(*fit(shuffled, path, callbacks=[callback()], **options)[:2])[0] == want[0] for path in saver.paths[-2:]
+    ]
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_job_that_is_killed_after_its_last_checkpoint_ends_as_it_would_have(ranks, tmp_path, ending):
+    assert ranks(2).run(restart_at_the_end, tmp_path, ending) == [[True, True]] * 2
+
+
 class OwnDropout(Job):
     def __init__(self):
         super().__init__()
@@ -89,7 +126,38 @@ class Opaque(Counting):
         return super().state_dict() | {"rows": self.rows}
 
 
+class LateGenerator:
+    rng = None
+
+    def __call__(self, samples):
+        self.rng = self.rng or random.Random(0)
+        return torch.stack(samples)
+
+
+class CountsPasses(Stateless):
+    def __init__(self):
+        self.passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return super().__iter__()
+
+
+class Named(Rows):
+    def __init__(self):
+        super().__init__(13)
+        self.files = [f"{row}.png" for row in range(13)]
+
+
+class ShufflesFiles(Job):
+    def on_train_epoch_start(self):
+        random.shuffle(self.trainer.train_dataloader.dataset.files)
+
+
 DOUBTS = {
+    "LateGenerator has a random generator": (lambda: shuffled(collate_fn=LateGenerator()), {}, 1),
+    "CountsPasses counts something": (lambda: DataLoader(CountsPasses(), 2), {}, 3),
+    "dataset.files was shuffled in place": (lambda: DataLoader(Named(), 2), {"module": ShufflesFiles}, 1),
     "would not load with weights_only=True": (lambda: DataLoader(Opaque((8, 8)), 2), {}, 1),
     "DataLoader has no state_dict": (lambda: DataLoader(Stateless(), 2), {}, 1),
     "OwnDropout has a random generator of its own": (shuffled, {"module": OwnDropout}, 1),

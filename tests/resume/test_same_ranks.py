@@ -9,7 +9,15 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import CombinedLoader
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Sampler, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    ConcatDataset,
+    DataLoader,
+    DistributedSampler,
+    Sampler,
+    Subset,
+    WeightedRandomSampler,
+)
 
 from lightning_ddpx import DistEmbedding
 from tests.ranks import rank
@@ -35,8 +43,9 @@ class CountsEpochs(Sampler):
 
 class ShufflesInPlace(Sampler):
     def __init__(self):
-        self.by_label = {np.int64(label): np.arange(label, 14, 2) for label in range(2)}
-        self.turns = list(range(14))
+        labels = random.sample(range(3), 3)  # in another order at each start, like the keys of a set
+        self.by_label = {np.int64(label): np.arange(7 * label, 14, dtype=np.int32)[:7] for label in labels}
+        self.turns = list(np.arange(14, dtype=np.uint8))
 
     def __len__(self):
         return 14
@@ -51,10 +60,38 @@ class ShufflesInPlace(Sampler):
 class Reordered(Rows):
     def __init__(self):
         super().__init__(13)
-        self.order = list(range(13))
+        self.order = [0, 0, *range(11)]
 
     def __getitem__(self, row):
         return super().__getitem__(self.order[row])
+
+
+def nested():
+    return Subset(ConcatDataset([Rows(2, 30), Reordered()]), list(range(1, 15)))
+
+
+class KeepsItsState(Counting):
+    """As a Hugging Face stream does, it begins every pass at the state that it was given."""
+
+    def __init__(self):
+        super().__init__((8, 8, 8))
+        self.start = None
+
+    def __iter__(self):
+        for row in range(self.start["at"] if self.start else 0, 8):
+            self.at = row + 1
+            yield self.rows[row]
+
+    def load_state_dict(self, state):
+        self.start = state
+
+
+class UsesItsStateOnce(KeepsItsState):
+    def __iter__(self):
+        start, self.start = self.start or {"at": self.at}, None
+        for row in range(start["at"], start["at"] + 8):
+            self.at = row + 1
+            yield self.rows[row]
 
 
 class CountingInNumpy(Counting):
@@ -194,6 +231,13 @@ class Reshuffles(Job):
         random.shuffle(self.trainer.train_dataloader.dataset.order)
 
 
+class ReshufflesInside(Job):
+    def on_train_epoch_end(self):
+        subset = self.trainer.train_dataloader.dataset
+        random.shuffle(subset.indices)
+        random.shuffle(subset.dataset.datasets[1].order)
+
+
 class Anneals(Job):
     """It keeps a draw from its start, and saves a value that it changes in each epoch."""
 
@@ -251,6 +295,17 @@ class Manual(Job):
         if index % 2:
             self.optimizers().step()
             self.optimizers().zero_grad()
+
+
+class StepsFirst(Manual):
+    def training_step(self, batch, index):
+        if index % 2:
+            self.optimizers().step()
+            self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch)[0])
+
+    def on_validation_model_zero_grad(self):
+        pass
 
 
 class TwoRates(Manual):
@@ -350,6 +405,11 @@ CASES = {
     "gradients that are not synced yet": (partial(shuffled, 24, 3), {"module": partial(TwoRates, syncs=False)}),
     "a sampler that shuffles in place": (partial(built, DataLoader, sampler=ShufflesInPlace), {}),
     "a data set that is shuffled": (partial(built, DataLoader, Reordered), {"module": Reshuffles}),
+    "data sets within data sets": (partial(built, DataLoader, nested), {"module": ReshufflesInside}),
+    "a backward after the step": (partial(shuffled, 24, 3), {"module": StepsFirst}),
+    "a stream that keeps its state": (partial(built, DataLoader, KeepsItsState), {"max_epochs": 3}),
+    "a kept state and a limit": (partial(built, DataLoader, KeepsItsState), {"limit_train_batches": 3}),
+    "a state that waits and a limit": (partial(built, DataLoader, UsesItsStateOnce), {"limit_train_batches": 3}),
     "a state in NumPy": (partial(built, DataLoader, partial(CountingInNumpy, (8, 8, 8))), {}),
     "a subclass that looks inside": (partial(LooksInside, torch.arange(14.0), 2, collate_fn=Scale(), **WORKERS), {}),
     "state of the module's own": (shuffled, {"module": Anneals}),

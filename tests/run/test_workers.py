@@ -21,6 +21,10 @@ def end_a_program(_):
     program.terminate()
     return program.wait()
 
+def signal_programs(_):
+    signal_both = f"import os; os.kill({os.getpid()}, 15); os.kill(os.getpid(), 15)"
+    return subprocess.run([sys.executable, "-c", signal_both]).returncode
+
 def main(method, case):
     from lightning_ddpx.run.workers import shielding_workers
 
@@ -31,7 +35,8 @@ def main(method, case):
         batches = iter(DataLoader(notes, num_workers=1, multiprocessing_context=method))
         (worker,) = multiprocessing.active_children()
         if case == "program":
-            assert list(DataLoader([0], num_workers=1, collate_fn=end_a_program)) == [-signal.SIGTERM]
+            assert list(DataLoader([0], num_workers=1, collate_fn=end_a_program)) == [-signal.SIGKILL]
+            assert list(DataLoader([0], num_workers=1, collate_fn=signal_programs)) == [0]
         if case == "other process":
             (other := multiprocessing.get_context(method).Process(target=time.sleep, args=[60])).start()
             print(next(line for line in open(f"/proc/{other.pid}/status") if "SigBlk" in line))

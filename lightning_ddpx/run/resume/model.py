@@ -1,12 +1,15 @@
 """What a fit does to its model that no state dict shows: gradients that wait for a step, thawing, swapped weights."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from lightning_ddpx.run.patches import wrapped
 
 _SAMPLED_PARAMETERS, _SAMPLED_VALUES = 8, 64
 
@@ -15,12 +18,17 @@ class ManualSteps:
     """In manual optimization, which gradients are still to be used is known only by which optimizers have stepped."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.stepped: list[Optimizer] = []  # in the last batch
+        self.stepped: list[Optimizer] = []  # in the last batch, since its last backward
         self._module = module
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        with register_optimizer_step_post_hook(lambda optimizer, *_: self.stepped.append(optimizer)):
+    def watching(self, strategy: object) -> Iterator[None]:
+        def backward(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            self.stepped.clear()
+            return plain(*args, **kwargs)
+
+        stepping = register_optimizer_step_post_hook(lambda optimizer, *_: self.stepped.append(optimizer))
+        with stepping, wrapped(strategy, "backward", backward):
             yield
 
     def waiting_gradients(self) -> dict[str, Tensor]:

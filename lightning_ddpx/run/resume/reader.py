@@ -20,6 +20,7 @@ from lightning_ddpx.run.resume.bookmark import Place
 from lightning_ddpx.run.resume.indices import Draw, Indices
 from lightning_ddpx.run.resume.samplers import SamplerState
 from lightning_ddpx.run.resume.states import with_numpy
+from lightning_ddpx.run.resume.streams import LoadedState, counters_in
 from lightning_ddpx.run.resume.workers import Workers
 
 OTHER_ORDER = "the sampler of {name} does not repeat the order that it had, which is right only if it resumes by itself"
@@ -56,6 +57,8 @@ class Reader:
         self.dealer = sampler if isinstance(sampler, ShardSampler) else None
         self._around = surroundings
         self._has_large_state = False
+        self._loaded: LoadedState | None = None
+        self._first_counters = counters_in(self._stream)
         self._workers: Workers | None = None
         self._draw: Draw | None = None
         self._random_after_skip: RandomState | None = None
@@ -89,8 +92,18 @@ class Reader:
         loader = self.loader
         if _is_stateful(loader):
             return None if self.ignores_own_state else loader
-        stream = loader.dataset if isinstance(loader, DataLoader) and not loader.num_workers else None
-        return stream if isinstance(stream, IterableDataset) and _is_stateful(stream) else None
+        return self._stream if _is_stateful(self._stream) else None
+
+    @property
+    def _stream(self) -> IterableDataset | None:
+        """If it is read in this process."""
+        stream = self.loader.dataset if isinstance(self.loader, DataLoader) and not self.num_workers else None
+        return stream if isinstance(stream, IterableDataset) else None
+
+    def doubts_of_later_epochs(self) -> list[str]:
+        if self.state_holder is None and counters_in(self._stream) != self._first_counters:
+            return [f"{type(self._stream).__name__} counts something, and has no state_dict to save that"]
+        return self.sampler_state.doubts()
 
     @property
     def goes_on_by_itself(self) -> bool:
@@ -138,6 +151,22 @@ class Reader:
             next(new.source, None)
         return new
 
+    def end_pass(self, is_through: bool) -> None:
+        """Leave the loader as the plan's pass has left it, with no further batch for the loop."""
+        plan, batches = self.plan, iter(self)
+        if self.goes_on_by_itself and is_through:  # it may do something at its end, or at its start
+            next(batches, None)
+        elif self._is_keeping_state:  # only a batch shows whether for good, or for its next pass
+            next(batches, None)
+            if not self._is_keeping_state:
+                self.plan = plan
+                iter(self)
+                self._loaded = None
+
+    @property
+    def _is_keeping_state(self) -> bool:
+        return self._loaded is not None and self._loaded.is_kept()
+
     def _next(self, batches: "_Batches") -> Any:
         try:
             batch = next(batches.source) if batches.has_begun else self._first(batches)
@@ -176,6 +205,9 @@ class Reader:
         return self._watches_indices and not (self._draw is not None and self._draw.has_begun)
 
     def _begin_pass(self) -> None:
+        loaded, self._loaded = self._loaded, None
+        if loaded is not None:
+            loaded.forget()
         before = self.place
         self.place = Place(
             length=length_of(self.loader),
@@ -193,7 +225,9 @@ class Reader:
         if self.is_persistent:
             forget_workers(self.loader)
         if place.state is not None and self.state_holder is not None:
-            self.state_holder.load_state_dict(with_numpy(pickle.loads(place.state)))
+            state = with_numpy(pickle.loads(place.state))
+            self._loaded = LoadedState(self._stream, state)
+            self.state_holder.load_state_dict(state)
         self.sampler_state.set(place.sampler_before_pass)
         self._around.set_random(place.random_at_start)
 

@@ -110,6 +110,7 @@ class Readers:
                     doubts.append(f"the state of the stream in {reader.name} would not load with weights_only=True")
                 place = place._replace(state=dumps(state) if is_fit else None)
             saved[number] = place
+            doubts += reader.doubts_of_later_epochs()
         return saved, doubts
 
     def _complete(self, reader: Reader, place: Place, steps: int, is_over: bool) -> Place:
@@ -153,9 +154,7 @@ class Readers:
             rests.append(plan_end(reader, place, same_ranks))
             reader.plan, reader.is_asleep = rests[-1].plan, False
             if reader.plan is not None or reader.is_persistent:  # workers draw a seed only when they start
-                batches = iter(reader)
-                if reader.goes_on_by_itself and is_through(place):  # it may do something at its end, or at its start
-                    next(batches, None)
+                reader.end_pass(is_through(place))
             reader.sampler_state.set(place.sampler_after_epoch)
             reader.place = place._replace(state=None) if reader.state_holder is None else place
         return rests

@@ -20,6 +20,7 @@ from lightning_ddpx.run.patches import assigned, extended, wrapped
 from lightning_ddpx.run.resume import bookmark
 from lightning_ddpx.run.resume.model import WeightSample, switches_of
 from lightning_ddpx.run.resume.readers import NOT_EXACT, Readers
+from lightning_ddpx.trainer.endings import stop_again, take_averages
 from lightning_ddpx.trainer.private.fetching import fetches_batches
 from lightning_ddpx.trainer.private.marks import Marks
 from lightning_ddpx.trainer.private.repeating import Attributes, attributes_of, changed_since
@@ -60,7 +61,7 @@ class Keeper:
             for owner, mixin in mixins:
                 undo.enter_context(extended(owner, mixin, keeper=self))
             if not self.trainer.lightning_module.automatic_optimization:
-                undo.enter_context(self.marks.manual_steps.watching())
+                undo.enter_context(self.marks.manual_steps.watching(self.trainer.strategy))
             yield
 
     def end_resumption(self) -> None:
@@ -114,8 +115,11 @@ class FitLoop(AnyLoop):
     def run(self) -> None:
         if self.keeper.resumption is not None:
             self.keeper.resumption.begin_fit()
+            stop_again(self.trainer, self.keeper.resumption.checkpoint)
         with assigned(self.keeper, "is_training", True):
             super().run()
+        if self.keeper.resumption is not None and not self.keeper.resumption.has_begun:
+            take_averages(self.trainer)
 
     def setup_data(self) -> None:
         resumption = self.keeper.resumption

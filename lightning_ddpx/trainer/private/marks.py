@@ -29,6 +29,7 @@ from lightning_ddpx.run.resume.bookmark import (
     Position,
     Share,
 )
+from lightning_ddpx.run.resume.generators import own_generators
 from lightning_ddpx.run.resume.model import ManualSteps, WeightSample, switches_of
 from lightning_ddpx.run.resume.readers import Readers
 from lightning_ddpx.run.resume.shares import any_has_state, have_common_states
@@ -76,6 +77,7 @@ class Marks:
         self.first_switches: dict[tuple[str, str], bool] = {}
         self.before_validation: WeightSample | None = None  # while one is under way
         self.must_compare_states: bool | None = None  # once in a fit
+        self.of_generators: list[str] | None = None  # doubts, sought once in a fit
         self.inventory: Inventory | None = None
 
     # What the loops report
@@ -184,6 +186,9 @@ class Marks:
             doubts.append(f"it was saved within an accumulation, whose batches change {changed[0]} a second time")
         if self.has_swapped_weights():
             doubts.append("it was saved in a validation for which a hook had changed the weights")
+        if self.of_generators is None and self.has_batches:  # some are made only when they are first used
+            self.of_generators = list(own_generators(self.trainer.lightning_module, self.readers.all))
+        doubts += self.of_generators or []
         if mark.position.stage in (TRAINED, VALIDATED, STEPPED):
             followed = monitored_names(self.trainer.lr_scheduler_configs).intersection(self.totals.logged_metrics())
             doubts += [f"a scheduler follows {name}, a metric that will miss the earlier batches" for name in followed]
