@@ -226,6 +226,11 @@ class Hooked(Job):
         self.head.bias.data.add_(0.01)
 
 
+class LogsItsStart(Job):
+    def on_train_epoch_start(self):
+        self.log("epochs", 1.0, reduce_fx="sum")
+
+
 class Reshuffles(Job):
     def on_train_epoch_end(self):
         random.shuffle(self.trainer.train_dataloader.dataset.order)
@@ -377,6 +382,7 @@ CASES = {
     ),
     "validation across epochs": (shuffled, {"val_check_interval": 3, "check_val_every_n_epoch": None}),
     "a schedule that follows training": (shuffled, {"module": partial(Job, plateau="train_loss")}),
+    "a total that the epoch's start logs": (shuffled, {"module": partial(LogsItsStart, plateau="epochs")}),
     "max_steps": (shuffled, {"max_epochs": -1, "max_steps": 8}),
     "a limit": (partial(shuffled, 30), {"limit_train_batches": 3}),
     "sharded": (shuffled, {"strategy": {"shard_optimizer": True, "backend": "gloo"}}),
@@ -441,8 +447,10 @@ def test_a_resume_from_any_hook_gives_the_unbroken_runs_bits(ranks, tmp_path, ca
         assert tried > 10 and not faults
 
 
-@pytest.mark.parametrize(("size", "case"), [(1, "cycled loaders"), (3, "sharded")])
-def test_every_hook_on_other_numbers_of_ranks(ranks, tmp_path, size, case):
+@pytest.mark.parametrize(
+    ("size", "case"), [(1, "cycled loaders"), (2, "a schedule that follows training"), (3, "sharded")]
+)
+def test_every_hook_of_a_few_cases(ranks, tmp_path, size, case):
     loader, options = CASES[case]
     for tried, faults in ranks(size).run(inexact_resumes, tmp_path, loader, slice(16), **options):
         assert tried == 16 and not faults

@@ -18,7 +18,7 @@ def pack_integers(value: Any) -> Packed | None:
     if type(value) is Tensor and value.is_cpu and value.dtype in _TORCH_INTEGERS and value.layout == torch.strided:
         return ["tensor", pack_integers(value.numpy())]
     if type(value) is np.ndarray and value.dtype.kind in "iu":
-        return ["array", value.dtype.str, list(value.shape), value.tobytes()]
+        return ["array", value.dtype.str, list(value.shape), value.tobytes() or None]  # b"" would not load
     if isinstance(value, dict):
         rows = pack_integers(list(value.values()))
         return rows and ["dict", json.dumps(list(map(str, value))), rows]
@@ -29,7 +29,7 @@ def unpack_integers(packed: Packed, now: Any = None) -> Any:
     """A dict takes its keys from `now`, and is None if they are others."""
     match packed:
         case ["array", dtype, shape, content]:
-            return np.frombuffer(content, dtype).reshape(shape).copy()
+            return np.frombuffer(content or b"", dtype).reshape(shape).copy()
         case ["tensor", array]:
             return torch.from_numpy(unpack_integers(array))
         case ["integers", array]:

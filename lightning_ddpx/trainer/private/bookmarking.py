@@ -60,6 +60,7 @@ class Keeper:
         with self.until_reload, contextlib.ExitStack() as undo:
             for owner, mixin in mixins:
                 undo.enter_context(extended(owner, mixin, keeper=self))
+            undo.enter_context(self.marks.totals.following_logs())
             if not self.trainer.lightning_module.automatic_optimization:
                 undo.enter_context(self.marks.manual_steps.watching(self.trainer.strategy))
             yield

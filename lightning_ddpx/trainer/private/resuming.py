@@ -146,7 +146,7 @@ class Resumption:
             step = int(steps)
         _set(batches.current, step)
         readers.count_steps_from(step)
-        self.marks.totals.earlier = self.share.totals
+        self.marks.totals.go_on_from(self.share.totals)
         if batches.is_last_batch and not position.is_last:  # that batch would have stepped them
             self.loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
 

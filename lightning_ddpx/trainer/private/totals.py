@@ -1,22 +1,27 @@
 """The running totals of values that training logs for the epoch, which a scheduler or a checkpoint may follow."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from torch import Tensor
+
+from lightning_ddpx.run.patches import wrapped
 
 _OPTIONS = ("prog_bar", "logger", "on_step", "add_dataloader_idx")
 Total = dict[str, Any]  # with the keys of `_total_of`
 
 
 class Totals:
-    """Those from before a resume stay apart until the epoch ends, since only `self.log` knows a key's options."""
+    """One from before a resume enters the book when its key is first logged, since only `self.log` knows the options.
+
+    The later values are then added to it in the order of an unbroken run, and so are rounded alike.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
-        self.earlier: Sequence[Total] = ()
+        self.earlier: dict[str, Total] = {}
         self.trainer = trainer
         self.made: list[str] = []
 
@@ -24,25 +29,43 @@ class Totals:
     def book(self) -> Any:
         return self.trainer.fit_loop.epoch_loop._results
 
+    def following_logs(self) -> contextlib.AbstractContextManager[None]:
+        def update(plain: Callable[..., None], key: str, *args: Any) -> None:
+            if key in self.earlier and not self.has_values(key):
+                _put(self.book[key], self.earlier[key])
+            plain(key, *args)
+
+        return wrapped(self.book, "update_metrics", update)
+
+    def has_values(self, key: str) -> bool:
+        return key in self.book and self.book[key].update_called
+
     def current(self) -> list[Total]:
         """No tensor is copied: Lightning replaces them as it adds."""
-        items = [item for item in self.book.values() if item.is_tensor and item.meta.on_epoch and not item.has_reset]
-        return [*self.earlier, *map(_total_of, items)]
+        items = {key: item for key, item in self.book.items() if item.is_tensor and item.meta.on_epoch}
+        totals = {key: _total_of(item) for key, item in items.items() if not item.has_reset}
+        return list((self.earlier | totals).values())
 
     def logged_metrics(self) -> list[str]:
         """The names of those that are torchmetrics objects, whose states are not kept."""
         return [item.meta.name for item in self.book.values() if not item.is_tensor]
 
+    def go_on_from(self, totals: Sequence[Total]) -> None:
+        self.earlier = {f"{total['hook']}.{total['name']}": total for total in totals}
+        for key in filter(self.has_values, self.earlier):  # from the hooks that have run a second time
+            _put(self.book[key], self.earlier[key])
+
     def join(self) -> None:
         """When the epoch's batches are over."""
-        for total in self.earlier:
-            key, value = f"{total['hook']}.{total['name']}", total["value"].to(self.trainer.strategy.root_device)
+        earlier, self.earlier = self.earlier, {}
+        for key, total in earlier.items():
+            if self.has_values(key):
+                continue
             if key not in self.book:
                 self.made.append(key)
+                value = total["value"].to(self.trainer.strategy.root_device)
                 _ResultCollection.log(self.book, total["hook"], total["name"], value, batch_size=1, **total["options"])
-                self.book[key].reset()
-            _add(self.book[key], value, total["count"])
-        self.earlier = ()
+            _put(self.book[key], total)
 
     def end_epoch(self) -> None:
         while self.made:
@@ -69,12 +92,11 @@ def _total_of(item: Any) -> Total:
     return {"hook": meta.fx, "name": meta.name, "options": options, "value": item.value.detach(), "count": count}
 
 
-def _add(item: Any, value: Tensor, count: Tensor | None) -> None:
-    if item.meta.is_mean_reduction and count is not None:
-        item.cumulated_batch_size = item.cumulated_batch_size + count.to(value.device)
-    if item.meta.is_max_reduction or item.meta.is_min_reduction:
-        item.value = (torch.maximum if item.meta.is_max_reduction else torch.minimum)(item.value, value)
-    else:
-        item.value = item.value + value
+def _put(item: Any, total: Total) -> None:
+    if not item.is_tensor:
+        return
+    item.value = total["value"].to(item.value.device, copy=True)
+    if item.meta.is_mean_reduction and total["count"] is not None:
+        item.cumulated_batch_size = total["count"].to(item.value.device, copy=True)
     item.has_reset, item._computed = False, None
     item._update_count += 1
