@@ -86,6 +86,12 @@ class KeepsItsState(Counting):
         self.start = state
 
 
+def kept_in_workers():
+    stream = KeepsItsState()
+    stream.rows = torch.arange(8.0) + 20 * rank()  # without noise, which a stream's workers would not repeat
+    return stateful(stream, 2, **PERSISTENT | {"num_workers": 1})
+
+
 class UsesItsStateOnce(KeepsItsState):
     def __iter__(self):
         start, self.start = self.start or {"at": self.at}, None
@@ -414,6 +420,7 @@ CASES = {
     "data sets within data sets": (partial(built, DataLoader, nested), {"module": ReshufflesInside}),
     "a backward after the step": (partial(shuffled, 24, 3), {"module": StepsFirst}),
     "a stream that keeps its state": (partial(built, DataLoader, KeepsItsState), {"max_epochs": 3}),
+    "a kept state in persistent workers": (kept_in_workers, {"max_epochs": 3}),
     "a kept state and a limit": (partial(built, DataLoader, KeepsItsState), {"limit_train_batches": 3}),
     "a state that waits and a limit": (partial(built, DataLoader, UsesItsStateOnce), {"limit_train_batches": 3}),
     "a state in NumPy": (partial(built, DataLoader, partial(CountingInNumpy, (8, 8, 8))), {}),

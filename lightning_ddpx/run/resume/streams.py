@@ -30,6 +30,27 @@ class LoadedState:
         return id(value) in self._parts and dumps(value) == self._parts[id(value)][1]
 
 
+def forget_after_one_pass(stream: Any) -> None:
+    """In a persistent worker, whose copy of the stream is about to be given its state, and then makes many passes."""
+    plain = type(stream)
+    new: list[LoadedState] = []
+    used: list[LoadedState] = []
+
+    def load_state_dict(self: Any, state: Any) -> Any:
+        new.append(LoadedState(self, state))
+        return plain.load_state_dict(self, state)
+
+    def begin_pass(self: Any) -> Any:
+        while used:
+            used.pop().forget()
+        while new:
+            used.append(new.pop())
+        return plain.__iter__(self)
+
+    methods = {"__slots__": (), "__iter__": begin_pass, "load_state_dict": load_state_dict}
+    stream.__class__ = type(plain.__name__, (plain,), methods)
+
+
 def counters_in(stream: Any) -> list[int]:
     """Such as the epoch by which webdataset shuffles."""
     return [value for own in _attributes(stream) for value in own.values() if type(value) is int]

@@ -12,10 +12,11 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from lightning_ddpx.data.randomness import RandomState, pack, unpack
 from lightning_ddpx.run.patches import Double, assigned
+from lightning_ddpx.run.resume.streams import forget_after_one_pass
 
 _LIVING: "weakref.WeakValueDictionary[int, Workers]" = weakref.WeakValueDictionary()
 _NUMBERS = itertools.count()
@@ -25,12 +26,13 @@ class Workers:
     """One set of them. Batch k of a pass over a map-style data set comes from worker k modulo their number.
 
     Args:
-        states: Those to start from, by worker.
+        states: Those to start from, by worker. None unless they resume.
     """
 
     def __init__(self, loader: DataLoader, states: Mapping[int, Any] | None = None) -> None:
         self.states = dict(states or {})  # after the last batch that was taken. Replaced, and never changed
         self.have_drawn = bool(states)
+        self._may_keep_state = states is not None and loader.persistent_workers
         self._loader, self._number = loader, next(_NUMBERS)
         self._reports: defaultdict[int, deque[bytes | None]] = defaultdict(deque)
         _LIVING[self._number] = self
@@ -39,7 +41,7 @@ class Workers:
     def starting(self) -> Iterator[None]:
         """Workers that start in here are followed."""
         loader = self._loader
-        inside = _InWorker(self._number, loader.worker_init_fn, self.states)
+        inside = _InWorker(self._number, loader.worker_init_fn, self.states, self._may_keep_state)
         collate = _Collate(loader.collate_fn, inside)
         with assigned(loader, "collate_fn", collate), assigned(loader, "worker_init_fn", inside.start):
             yield
@@ -67,13 +69,16 @@ class _Collate(Double):
 
 
 class _InWorker:
-    def __init__(self, number: int, init: Callable | None, states: Mapping[int, Any]) -> None:
-        self.number, self.init, self.states = number, init, states
+    def __init__(self, number: int, init: Callable | None, states: Mapping[int, Any], may_keep_state: bool) -> None:
+        self.number, self.init, self.states, self.may_keep_state = number, init, states, may_keep_state
         self.rank_pid, self.worker, self.last = os.getpid(), 0, None
 
     def start(self, worker: int) -> None:
         if self.init is not None:
             self.init(worker)
+        stream = getattr(get_worker_info(), "dataset", None)
+        if self.may_keep_state and isinstance(stream, IterableDataset) and hasattr(type(stream), "load_state_dict"):
+            forget_after_one_pass(stream)
         if worker in self.states and os.getpid() != self.rank_pid:
             RandomState(*unpack(self.states[worker])).restore()
         self.worker, self.last = worker, pack(RandomState.current())
