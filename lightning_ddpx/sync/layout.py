@@ -1,6 +1,6 @@
 """A reducer's buckets, and how they follow what the syncs show of the gradients."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from itertools import chain
 
 import torch
@@ -13,6 +13,7 @@ from lightning_ddpx.sync.report import Verdict
 
 # Smaller gradients are copied into their bucket together, in one call.
 _ADOPT_NUMEL = 1 << 15
+Fitted = tuple[list[int], list[list[int]]]  # the order of the gradients, and those of each bucket
 
 
 class Layout:
@@ -38,6 +39,7 @@ class Layout:
         self.homes: dict[int, int] = {}  # the position of each one's bucket
         self.large: dict[int, tuple[int, int]] = {}  # the position and slot of those that are moved in as they arrive
         self.is_fitted = False
+        self.fitted: Fitted | None = None
         self.is_cut_for_link = False  # into more buckets than the capacity asks for
         self.graph_bytes = capacity  # for each graph that the compiler cuts a model into
         self._parameters, self._transport = parameters, transport
@@ -76,15 +78,27 @@ class Layout:
         elif newcomers:
             self._arrange(chain(self._order, reversed(newcomers)))
 
-    def _arrange(self, order: Iterable[int]) -> None:
+    def trainable(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self._parameters]
+
+    def go_back_to(self, fitted: Fitted) -> None:
+        """That of an earlier run. With three ranks, a sum's last bits depend on its place in the buckets."""
+        self.release()
+        self.is_fitted = True
+        self._arrange(*fitted)
+
+    def _arrange(self, order: Iterable[int], earlier: Sequence[list[int]] = ()) -> None:
         self._order = dict.fromkeys(order)
-        members = self._group()
+        as_before = {frozenset(indices): indices for indices in earlier}
+        members = [as_before.get(frozenset(indices), indices) for indices in self._group()]
         old = {frozenset(bucket.indices): bucket for bucket in self.buckets}
         kept = [old.get(frozenset(indices)) for indices in members]
         self.buckets, old = [], {}  # old memory goes as the gradients move out of it
         for indices, bucket in zip(members, kept, strict=True):
             self.buckets.append(bucket or self._new_bucket(indices))
 
+        if self.is_fitted:
+            self.fitted = list(self._order), [bucket.indices for bucket in self.buckets]
         self.homes = {index: position for position, bucket in enumerate(self.buckets) for index in bucket.indices}
         self.large = {
             index: (position, slot)

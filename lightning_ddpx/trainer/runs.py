@@ -107,7 +107,9 @@ class Run(Scope):
         extend_loaders(self, trainer)
         extend_optimization(self, trainer)
         if self.task == TrainerFn.FITTING:  # below the loops that vote, since they take up where it has put the loaders
-            bookmark = keeping_bookmark(trainer, self.team, self.evenness, lambda: self.replica.buffers_source)
+            bookmark = keeping_bookmark(
+                trainer, self.team, self.evenness, lambda: self.replica.buffers_source, lambda: self.replica.layout
+            )
             marks = self.enter_context(bookmark)
             self.signals.has_gradients = lambda: marks.has_gradients
             self.signals.has_other_weights = marks.has_swapped_weights

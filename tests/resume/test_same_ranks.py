@@ -427,6 +427,10 @@ CASES = {
     "a subclass that looks inside": (partial(LooksInside, torch.arange(14.0), 2, collate_fn=Scale(), **WORKERS), {}),
     "state of the module's own": (shuffled, {"module": Anneals}),
     "thawing": (shuffled, {"module": Thaws}),
+    "thawing in one bucket of gloo's": (
+        shuffled,
+        {"module": Thaws, "strategy": {"backend": "gloo", "bucket_size_mb": 1}},
+    ),
     "workers": (partial(shuffled, 19, **WORKERS), {}),
     "persistent workers": (
         partial(shuffled, 19, **PERSISTENT),
@@ -455,7 +459,13 @@ def test_a_resume_from_any_hook_gives_the_unbroken_runs_bits(ranks, tmp_path, ca
 
 
 @pytest.mark.parametrize(
-    ("size", "case"), [(1, "cycled loaders"), (2, "a schedule that follows training"), (3, "sharded")]
+    ("size", "case"),
+    [
+        (1, "cycled loaders"),
+        (2, "a schedule that follows training"),
+        (3, "sharded"),
+        (3, "thawing in one bucket of gloo's"),
+    ],
 )
 def test_every_hook_of_a_few_cases(ranks, tmp_path, size, case):
     loader, options = CASES[case]

@@ -30,6 +30,7 @@ from lightning_ddpx.trainer.private.repeating import undoing_changes
 from lightning_ddpx.trainer.private.totals import restore_metrics
 
 _PLANS: Call[Any] = Call("resuming an epoch", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_LAYOUT: Call[bool] = Call("resuming the buckets", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 class Resumption:
@@ -51,6 +52,7 @@ class Resumption:
         self.has_shares = bool(bookmark.shares)
         self.same_ranks = len(bookmark.shares) in (0, team.size)
         self.share = share_for(team, bookmark.shares)
+        self.first_share = bookmark.shares[0] if self.has_shares else None
         self.doubts = list(self.share.doubts)
         if missing := [rank for rank, share in enumerate(bookmark.shares) if share is None]:
             self.doubts.append(
@@ -110,6 +112,14 @@ class Resumption:
 
     def restore_switches(self) -> None:
         set_switches(self.trainer.lightning_module, self.share.switches)
+
+    def restore_layout(self) -> None:
+        """Unless other parameters are trained now, which it would not suit."""
+        first, layout = self.first_share, self.marks.layout()
+        if first is not None and first.layout is not None and self.same_ranks:
+            suits = layout is not None and layout.trainable() == first.trainable
+            if all(self.team.exchange(_LAYOUT, suits).values()) and layout is not None:
+                layout.go_back_to(first.layout)
 
     def begin_epoch(self) -> None:
         """After the hooks that start training, and before those that start the epoch."""
