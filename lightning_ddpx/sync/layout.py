@@ -78,11 +78,7 @@ class Layout:
         elif newcomers:
             self._arrange(chain(self._order, reversed(newcomers)))
 
-    def trainable(self) -> list[bool]:
-        return [parameter.requires_grad for parameter in self._parameters]
-
     def go_back_to(self, fitted: Fitted) -> None:
-        """That of an earlier run. With three ranks, a sum's last bits depend on its place in the buckets."""
         self.release()
         self.is_fitted = True
         self._arrange(*fitted)

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,7 +20,7 @@ from lightning_ddpx.sync.bucket import Bucket, travels_alone
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.heap import keep_freed_memory
 from lightning_ddpx.sync.hooks import BackwardHooks
-from lightning_ddpx.sync.layout import Layout
+from lightning_ddpx.sync.layout import Fitted, Layout
 from lightning_ddpx.sync.leftovers import average_leftover
 from lightning_ddpx.sync.overlap import OverlapVote
 from lightning_ddpx.sync.plan import latency_bytes
@@ -29,6 +30,7 @@ from lightning_ddpx.sync.rows import RowSync
 # A filler's gradients are dropped as they arrive, so what it holds here is from its earlier batches.
 _SYNC = Call("the gradient sync", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=Report)
 _GRAD, _IS_SPARSE = attrgetter("grad"), attrgetter("is_sparse")
+Routes = tuple[Fitted, dict[int, int]]  # the buckets, and for how many syncs each table has gone whole
 
 
 class Reducer:
@@ -118,6 +120,19 @@ class Reducer:
     def address_to(self, owners: Mapping[int, int] | None) -> None:
         """With `owners`, by the id of the parameter, only its owner is left with a parameter's mean gradient."""
         self._owners = owners
+
+    def trainable(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self.parameters]
+
+    def routes(self) -> Routes | None:
+        """What the syncs have settled. With three ranks, a sum's last bits depend on how its terms travel."""
+        return self.layout.fitted and (self.layout.fitted, dict(self._rows.times_whole))
+
+    def go_back_to(self, routes: Routes) -> None:
+        fitted, times_whole = routes
+        self._rows.times_whole = Counter(times_whole)
+        self.layout.take_in(self._rows.give_up())
+        self.layout.go_back_to(fitted)
 
     def close(self) -> None:
         """Involves no other rank, since it also runs after one has failed."""

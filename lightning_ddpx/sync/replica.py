@@ -19,7 +19,6 @@ from lightning_ddpx.sync.buffers import SharedBuffers
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, tables_in
-from lightning_ddpx.sync.layout import Layout
 from lightning_ddpx.sync.plan import bucket_bytes
 from lightning_ddpx.sync.reducer import Reducer
 from lightning_ddpx.sync.rows import find_tables
@@ -203,10 +202,6 @@ class Replica:
         """At the next `share_buffers`."""
         if self._buffers is not None:
             self._buffers.source = rank
-
-    @property
-    def layout(self) -> Layout | None:
-        return None if self.reducer is None else self.reducer.layout
 
     @property
     def buffers_source(self) -> int | None:

@@ -43,7 +43,7 @@ class RowSync:
         self.limits = {index: limit for index, limit in limits.items() if limit > 0}  # of those not yet given up
         self._lookups = Lookups()
         self._rows: dict[int, Tensor] = {}  # this rank's, in this sync
-        self._times_whole: Counter[int] = Counter()
+        self.times_whole: Counter[int] = Counter()
 
     def note_forward(self, outputs: Sequence[Tensor]) -> None:
         tables = [self._parameters[index] for index in self.limits]
@@ -64,17 +64,17 @@ class RowSync:
         for index in indices:
             if index in verdict.rows:
                 by_device.setdefault(self._parameters[index].device, {})[index] = verdict.rows[index]
-                self._times_whole[index] = 0
+                self.times_whole[index] = 0
             else:
                 self._average_whole(index)
-                self._times_whole[index] += 1
+                self.times_whole[index] += 1
         for device, counts in by_device.items():
             self._average_rows(device, counts)
         return indices
 
     def give_up(self) -> list[int]:
         """The tables that keep going whole. They are no longer its business."""
-        indices = [index for index in self.limits if self._times_whole[index] >= PATIENCE]
+        indices = [index for index in self.limits if self.times_whole[index] >= PATIENCE]
         for index in indices:
             del self.limits[index]
         return indices

@@ -12,7 +12,7 @@ from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.run.evenness import Evenness
 from lightning_ddpx.run.resume import bookmark
 from lightning_ddpx.run.resume.bookmark import Position
-from lightning_ddpx.sync.layout import Layout
+from lightning_ddpx.sync.reducer import Reducer
 from lightning_ddpx.trainer.private.bookmarking import Keeper, counters_of
 from lightning_ddpx.trainer.private.marks import Marks
 
@@ -29,14 +29,14 @@ def keeping_bookmark(
     team: Team,
     evenness: Evenness,
     buffers_source: Callable[[], int | None] = lambda: 0,
-    layout: Callable[[], Layout | None] = lambda: None,
+    reducer: Callable[[], Reducer | None] = lambda: None,
 ) -> Iterator[Marks]:
     """Around a fit, from before its checkpoint is loaded. It works under any strategy."""
     if trainer in _KEEPERS:  # a hook has started the same fit again
         yield _KEEPERS[trainer].marks
         return
     _ENDS.pop(trainer, None)
-    keeper = _KEEPERS[trainer] = Keeper(trainer, team, Marks(trainer, team, evenness, buffers_source, layout))
+    keeper = _KEEPERS[trainer] = Keeper(trainer, team, Marks(trainer, team, evenness, buffers_source, reducer))
     try:
         with keeper.following_loops():
             yield keeper.marks

@@ -108,7 +108,7 @@ class Run(Scope):
         extend_optimization(self, trainer)
         if self.task == TrainerFn.FITTING:  # below the loops that vote, since they take up where it has put the loaders
             bookmark = keeping_bookmark(
-                trainer, self.team, self.evenness, lambda: self.replica.buffers_source, lambda: self.replica.layout
+                trainer, self.team, self.evenness, lambda: self.replica.buffers_source, lambda: self.replica.reducer
             )
             marks = self.enter_context(bookmark)
             self.signals.has_gradients = lambda: marks.has_gradients

@@ -147,9 +147,9 @@ def outcome(model, job):
     return {name: value.tolist() for name, value in model.state_dict().items()}, counters, rates
 
 
-def inexact_resumes(folder, loader, some, **options):
+def inexact_resumes(folder, loader, some, hooks=HOOKS, **options):
     """How many checkpoints were tried, and those from which the job ends otherwise, or warns."""
-    saver = SaveEverywhere(folder)
+    saver = SaveEverywhere(folder, hooks)
     want, faults = outcome(*fit(loader, callbacks=[saver], **options)[:2]), []
     for path in saver.paths[some]:
         is_first = path.stem.endswith(" 0")  # such a run may have yet to ask for its loaders, which the seed decides

@@ -20,6 +20,7 @@ from torch.utils.data import (
 )
 
 from lightning_ddpx import DistEmbedding
+from lightning_ddpx.sync.rows import PATIENCE
 from tests.ranks import rank
 from tests.resume.jobs import Counting, Job, Rows, inexact_resumes
 
@@ -359,6 +360,19 @@ class WithTable(Job):
         return loss * self.table(rows).exp().mean(), rows
 
 
+class LooksUpFewerRows(Job):
+    """Its table goes whole until it is left to the buckets. After that, it could have gone by rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = torch.nn.Embedding(2048, 256)
+
+    def loss(self, batch):
+        loss, rows = super().loss(batch)
+        looked_up = self.table(torch.arange(2048 if self.global_step < PATIENCE else 8))
+        return loss * (looked_up * torch.rand_like(looked_up)).square().mean(), rows
+
+
 def built(kind, dataset=None, **makers):
     return kind(Rows(14) if dataset is None else dataset(), 2, **{name: make() for name, make in makers.items()})
 
@@ -471,6 +485,14 @@ def test_every_hook_of_a_few_cases(ranks, tmp_path, size, case):
     loader, options = CASES[case]
     for tried, faults in ranks(size).run(inexact_resumes, tmp_path, loader, slice(16), **options):
         assert tried == 16 and not faults
+
+
+@pytest.mark.parametrize("step", [PATIENCE - 2, PATIENCE + 1])
+def test_a_table_travels_as_in_the_unbroken_run(ranks, tmp_path, step):
+    options = {"module": LooksUpFewerRows, "strategy": {"backend": "gloo"}, "max_epochs": 1}
+    loader, some = partial(shuffled, 3 * (PATIENCE + 4), 1), slice(step, step + 1)
+    for tried, faults in ranks(3).run(inexact_resumes, tmp_path, loader, some, ["on_train_batch_start"], **options):
+        assert tried == 1 and not faults
 
 
 def test_a_large_state_is_taken_only_for_checkpoints_and_says_if_it_has_moved_on(ranks, tmp_path):

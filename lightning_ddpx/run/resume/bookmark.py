@@ -87,8 +87,8 @@ class Share(NamedTuple):
     shares_buffers: bool = False
     gradients: Mapping[str, Tensor] | None = {}  # that manual optimization has yet to use. None if they are rank 0's
     switches: Mapping[tuple[str, str], bool] = {}  # those that the fit has changed
-    layout: Any = None  # of the buckets, on rank 0
-    trainable: Sequence[bool] = ()  # the parameters for which that was made
+    routes: Any = None  # by which the gradients travel, on rank 0
+    trainable: Sequence[bool] = ()  # the parameters for which those were chosen
     totals: Sequence[Any] = ()  # of the values that are logged for the epoch
     metrics: Mapping[str, Tensor] = {}  # the last that callbacks saw
     needs: Mapping[str, int] = {}  # what the steps were seen to count on

@@ -152,7 +152,7 @@ class FitLoop(AnyLoop):
         self.keeper.marks.first_switches = switches_of(self.trainer.lightning_module)
         if self.keeper.resumption is not None:
             self.keeper.resumption.restore_switches()
-            self.keeper.resumption.restore_layout()
+            self.keeper.resumption.restore_routes()
 
     def on_advance_start(self) -> None:
         keeper, resumption = self.keeper, self.keeper.resumption

@@ -34,7 +34,7 @@ from lightning_ddpx.run.resume.model import ManualSteps, WeightSample, switches_
 from lightning_ddpx.run.resume.readers import Readers
 from lightning_ddpx.run.resume.shares import any_has_state, have_common_states
 from lightning_ddpx.sync.inventory import Inventory
-from lightning_ddpx.sync.layout import Layout
+from lightning_ddpx.sync.reducer import Reducer
 from lightning_ddpx.trainer.private.fetching import fetches_batches
 from lightning_ddpx.trainer.private.totals import Totals, last_metrics
 
@@ -58,7 +58,7 @@ class Marks:
         team: Team,
         evenness: Evenness,
         buffers_source: Callable[[], int | None],
-        layout: Callable[[], Layout | None],
+        reducer: Callable[[], Reducer | None],
     ) -> None:
         self.readers = Readers(trainer.strategy.root_device, like_torchs=[DistributedSamplerWrapper])
         self.totals = Totals(trainer)
@@ -66,7 +66,7 @@ class Marks:
         self.has_gradients = False  # that have not reached the weights
         self.has_validated = False
         self.later_hook: str | None = None  # the module's, while callbacks run before it
-        self.trainer, self.team, self.buffers_source, self.layout = trainer, team, buffers_source, layout
+        self.trainer, self.team, self.buffers_source, self.reducer = trainer, team, buffers_source, reducer
         self.fit: Any = trainer.fit_loop
         self.loop: Any = trainer.fit_loop.epoch_loop
         is_new = self.loop.batch_progress.total.ready == 0 and trainer.current_epoch == 0
@@ -202,9 +202,9 @@ class Marks:
             mark = self.with_buffers(mark)
         is_over = mark.position.is_last or not mark.position.step
         places, of_states = self.readers.for_checkpoint(mark.share.places, is_over)
-        module, layout = self.trainer.lightning_module, mark.share.layout and self.layout()
+        module, reducer = self.trainer.lightning_module, mark.share.routes and self.reducer()
         share = mark.share._replace(
-            trainable=layout.trainable() if layout else [],
+            trainable=reducer.trainable() if reducer else [],
             places=places,
             gradients={} if module.automatic_optimization else self.manual_steps.waiting_gradients(),
             switches={key: on for key, on in switches_of(module).items() if self.first_switches.get(key, on) != on},
@@ -236,9 +236,9 @@ class Marks:
         validation_loaded_in = (
             None if loop.val_loop._combined_loader is None else loop.val_loop._last_val_dl_reload_epoch
         )
-        layout = self.layout() if self.team.rank == 0 and self.team.size > 2 else None  # two terms have one sum
+        reducer = self.reducer() if self.team.rank == 0 and self.team.size > 2 else None  # two terms have one sum
         share = self.base._replace(
-            layout=layout and layout.fitted,
+            routes=reducer and reducer.routes(),
             random=self.random_before_extras or self.readers.get_random(),
             random_before_prefetch=before_prefetch,
             validation_loaded_in=validation_loaded_in,

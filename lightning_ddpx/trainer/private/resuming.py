@@ -30,7 +30,7 @@ from lightning_ddpx.trainer.private.repeating import undoing_changes
 from lightning_ddpx.trainer.private.totals import restore_metrics
 
 _PLANS: Call[Any] = Call("resuming an epoch", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
-_LAYOUT: Call[bool] = Call("resuming the buckets", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_ROUTES: Call[bool] = Call("resuming the buckets", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
 class Resumption:
@@ -113,13 +113,13 @@ class Resumption:
     def restore_switches(self) -> None:
         set_switches(self.trainer.lightning_module, self.share.switches)
 
-    def restore_layout(self) -> None:
-        """Unless other parameters are trained now, which it would not suit."""
-        first, layout = self.first_share, self.marks.layout()
-        if first is not None and first.layout is not None and self.same_ranks:
-            suits = layout is not None and layout.trainable() == first.trainable
-            if all(self.team.exchange(_LAYOUT, suits).values()) and layout is not None:
-                layout.go_back_to(first.layout)
+    def restore_routes(self) -> None:
+        """Unless other parameters are trained now, which they would not suit."""
+        first, reducer = self.first_share, self.marks.reducer()
+        if first is not None and first.routes is not None and self.same_ranks:
+            suits = reducer is not None and reducer.trainable() == first.trainable
+            if all(self.team.exchange(_ROUTES, suits).values()) and reducer is not None:
+                reducer.go_back_to(first.routes)
 
     def begin_epoch(self) -> None:
         """After the hooks that start training, and before those that start the epoch."""
