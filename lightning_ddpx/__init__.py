@@ -1,10 +1,10 @@
 """Exact data-parallel and contrastive training for PyTorch Lightning. Importing this registers `strategy="ddpx"`."""
 
+import importlib
 from importlib.metadata import PackageNotFoundError, version
+from types import ModuleType
 
-from lightning.pytorch.strategies import StrategyRegistry
-
-from lightning_ddpx import functional
+from lightning_ddpx import _lightning, functional, registry  # noqa: F401  # in this order
 from lightning_ddpx.comm.gather import GatherLayer, all_gather_with_grad, all_reduce_with_grad, local_rows
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.contrastive import ClipLoss, NTXentLoss, RetrievalMetrics, SigLipLoss
@@ -44,4 +44,10 @@ __all__ = [
     "predict_in_order",
 ]
 
-DDPXStrategy.register_strategies(StrategyRegistry)
+registry.register()
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name != "pytorch_lightning":  # imported only for those who use that package
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")

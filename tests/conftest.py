@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from tests import simulator
 from tests.hosts import two_hosts
-from tests.programs import NO_SPARES
+from tests.programs import NO_SPARES, PACKAGE
 from tests.ranks import Ranks
 from tests.rotation import mark_rotated_cases
 
@@ -20,11 +20,14 @@ torch.set_num_threads(1)  # other tests run beside this one
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests that are marked full")
+    parser.addoption("--package", choices=["lightning.pytorch", "pytorch_lightning"], help="of the Trainer")
 
 
 def pytest_configure(config):
     if config.getoption("full"):
         os.environ[NO_SPARES] = "1"
+    if package := config.getoption("package"):
+        os.environ[PACKAGE] = package
 
 
 def pytest_xdist_auto_num_workers(config):

@@ -20,6 +20,7 @@ import torch
 
 from tests.ranks import start_process
 
+PACKAGE = "DDPX_TEST_PACKAGE"  # the name of the one that the Trainer comes from
 NO_SPARES = "DDPX_TEST_NO_SPARES"  # with this variable set, whatever a program starts is a new interpreter
 SPARES = "DDPX_TEST_SPARES"  # how many of the processes that it starts are loaded already
 

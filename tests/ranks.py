@@ -17,9 +17,7 @@ import torch.distributed as dist
 from tests import simulator
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["lightning_ddpx", "torch._dynamo", "pytest", "hypothesis", "hydra", "matplotlib.figure"]
-)
+CONTEXT.set_forkserver_preload(["tests.package", "torch._dynamo", "pytest", "hypothesis", "hydra", "matplotlib.figure"])
 _SIMULATING_SERVER = multiprocessing.forkserver.ForkServer()  # a second one, since the simulator must precede torch
 _SIMULATING_SERVER.set_forkserver_preload(["tests.simulator.boot", "lightning_ddpx", "pytest", "hypothesis"])
 TIMEOUT_SECONDS = int(os.environ.get("DDPX_TEST_TIMEOUT", 60))
@@ -101,10 +99,10 @@ def as_another_host(rank):
 
 
 def _share_gpus(rank):
-    from lightning.pytorch.accelerators import CUDAAccelerator
+    from tests.package import L
 
     os.environ.update(as_another_host(rank))
-    CUDAAccelerator.parse_devices = staticmethod(
+    L.accelerators.CUDAAccelerator.parse_devices = staticmethod(
         lambda count: [one % torch.cuda.device_count() for one in range(count)]
     )
 

@@ -170,7 +170,8 @@ PINS = {
     "loops.fetchers._PrefetchDataFetcher": None,
     "overrides._IndexBatchSamplerWrapper": "batch_sampler",
     "result._ResultCollection": None,
-    "result._Sync.no_op": None,
+    "L.pytorch.utilities.compile._check_mixed_imports": None,
+    "L.pytorch.utilities.model_helpers._check_mixed_imports": None,
     # torchmetrics
     "metric._computed": None,
     "metric._defaults": None,
@@ -281,6 +282,7 @@ def owners():
         fabric_optimizer=fabric_optimizer,
         optimizer=torch.optim.SGD(module.parameters()),
         loader=torch.utils.data.DataLoader([]),
+        L=L,
         call=call,
         data=data,
         fabric_data=fabric_data,
@@ -345,7 +347,7 @@ def members_used(tree, with_strings):
             names.update(node.module.split("."), (alias.name for alias in node.names))
         elif isinstance(node, ast.Constant) and isinstance(node.value, str) and with_strings:
             names.update({node.value} - KEY_SUFFIXES)
-    return set(filter(is_private, names)) - DOCUMENTED - {"_torch", "_torchmetrics"}
+    return set(filter(is_private, names)) - DOCUMENTED - {"_lightning", "_torch", "_torchmetrics"}
 
 
 def members_defined(tree):

@@ -1,16 +1,15 @@
 import os
 import subprocess
 
-import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-from lightning_ddpx import ContrastiveModule
 from lightning_ddpx.testing import assert_matches_single_process
 from tests.oracles import randn
+from tests.package import ContrastiveModule, L
 from tests.programs import NO_SPARES, run_python
 
 BATCH = {"a": randn(8, 5).float(), "b": randn(8, 5, seed=1).float()}

@@ -1,6 +1,7 @@
 """Checks the strategy's arguments, and maps those of `DDPStrategy` to ours."""
 
 import math
+from collections.abc import Callable
 from datetime import timedelta
 from numbers import Real
 from typing import Any
@@ -14,6 +15,15 @@ from lightning_ddpx.sync.plan import bucket_bytes
 DEFAULT_BUCKET_SIZE_MB = 25
 # Any graph works, nothing is cached about it, and gradients are always stored once.
 NEEDLESS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
+_NAMES = {"ddpx": "popen", "ddpx_spawn": "spawn", "ddpx_fork": "fork", "ddpx_notebook": "fork"}
+
+
+def register_names(registry: Any, build: Callable[..., Any]) -> None:
+    """Each of `ddp`'s, with an x."""
+    for name, method in _NAMES.items():
+        description = f"lightning_ddpx's data-parallel strategy, with start_method={method!r}"
+        for alias in (name, f"{name}_find_unused_parameters_true", f"{name}_find_unused_parameters_false"):
+            registry.register(alias, build, description=description, override=True, start_method=method)
 
 
 def resolve_backend(backend: str, process_group_backend: str | None) -> str:

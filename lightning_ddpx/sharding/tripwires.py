@@ -20,7 +20,8 @@ Trip = Callable[[int], None]  # gets the id of a parameter, and returns only onc
 _TRIPS: dict[int, Trip] = {}  # by the id of the parameter
 _GRADIENT = Tensor.grad.__get__, Tensor.grad.__set__  # type: ignore[union-attr]
 _SEARCH_DEPTH, _SEARCH_WIDTH = 4, 100_000  # a hook's owner may hold a whole dataset
-_SEARCH_ENDS_AT = "builtins", "torch", "lightning", "lightning_ddpx"  # through the Trainer all could be found
+# Through the Trainer all could be found.
+_SEARCH_ENDS_AT = "builtins", "torch", "lightning", "pytorch_lightning", "lightning_fabric", "lightning_ddpx"
 
 
 def can_be_wired(parameter: Tensor) -> bool:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor, nn
@@ -23,6 +22,7 @@ from lightning_ddpx.sharding.embedding import shards_in
 from lightning_ddpx.sharding.optimizer import mark_whole
 from lightning_ddpx.sharding.state import State, move_state, own_state
 from lightning_ddpx.sync.batchnorm import synchronized_statistics
+from lightning_ddpx.trainer.packages import fabric_of
 from lightning_ddpx.trainer.private.compat import move_optimizer
 
 if TYPE_CHECKING:
@@ -63,8 +63,12 @@ def save_together(run: "Run", shard_optimizer: bool, save: Callable[..., None], 
     run.outlive_rank_zero()
 
 
+def is_plain(checkpoint_io: object) -> bool:
+    return type(checkpoint_io) is fabric_of(checkpoint_io).plugins.TorchCheckpointIO
+
+
 def can_replace(checkpoint_io: object, path: Any, storage_options: Any) -> bool:
-    return type(checkpoint_io) is TorchCheckpointIO and storage_options is None and "://" not in str(path)
+    return is_plain(checkpoint_io) and storage_options is None and "://" not in str(path)
 
 
 def replace(checkpoint: dict[str, Any], path: Any) -> None:

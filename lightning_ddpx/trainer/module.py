@@ -1,7 +1,7 @@
 """A LightningModule for contrastive training."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import LightningModule
@@ -19,9 +19,15 @@ from lightning_ddpx.sync.batchnorm import has_batch_norm
 from lightning_ddpx.trainer.chunks import encode_in_chunks
 from lightning_ddpx.trainer.mixin import GatherMixin
 from lightning_ddpx.trainer.private.compat import is_running_alone, show_now_and_then
+from lightning_ddpx.trainer.private.mixups import explain_mixups
+
+if TYPE_CHECKING:
+    _Module = LightningModule
+else:
+    _Module = object
 
 
-class ContrastiveModule(GatherMixin, LightningModule):
+class ContrastiveHooks(GatherMixin, _Module):
     """Write `encode`, and this trains on the global batch and scores retrieval over each whole split.
 
     Args:
@@ -40,6 +46,7 @@ class ContrastiveModule(GatherMixin, LightningModule):
         micro_batch_size: int | None = None,
     ) -> None:
         super().__init__()
+        explain_mixups()
         if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
             raise ValueError(f"micro_batch_size must be a positive integer or None, not {micro_batch_size!r}.")
         for name, factory, given in (("optimizer", optimizer, "parameters"), ("scheduler", scheduler, "optimizer")):
@@ -168,3 +175,7 @@ class ContrastiveModule(GatherMixin, LightningModule):
                     f"With micro_batch_size={self.micro_batch_size}, batch norm takes its statistics from each chunk "
                     "and not from the whole batch. LayerNorm and GroupNorm do not depend on the chunks."
                 )
+
+
+class ContrastiveModule(ContrastiveHooks, LightningModule):
+    __doc__ = ContrastiveHooks.__doc__

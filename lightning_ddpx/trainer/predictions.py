@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor
 from torch.utils.data import DistributedSampler, IterableDataset
 
@@ -20,6 +20,7 @@ from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.objects import dumps, gather_bytes
 from lightning_ddpx.data.samplers import ShardSampler
+from lightning_ddpx.trainer.packages import package_of
 from lightning_ddpx.trainer.private.loaders import predict_loaders, seen_indices
 
 _GATHER: Call[int] = Call("gathering predictions", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
@@ -34,16 +35,19 @@ def predict_in_order(trainer: Trainer, model: LightningModule | None = None, *ar
     """
     with tempfile.TemporaryDirectory() as folder:  # under spawn and fork, the result must reach another process
         collector = _Collector(Path(folder, "predictions"))
-        trainer.callbacks.append(collector)  # type: ignore[attr-defined]
+        callback = package_of(trainer).callbacks.LambdaCallback(
+            on_predict_batch_end=collector.on_predict_batch_end, on_predict_epoch_end=collector.on_predict_epoch_end
+        )
+        trainer.callbacks.append(callback)  # type: ignore[attr-defined]
         try:
             trainer.predict(model, *args, return_predictions=False, **kwargs)  # type: ignore[misc]
         finally:
-            trainer.callbacks.remove(collector)  # type: ignore[attr-defined]
+            trainer.callbacks.remove(callback)  # type: ignore[attr-defined]
         results = collector.results if collector.results is not None else collector.read()
     return results[0] if len(results) == 1 else results or None
 
 
-class _Collector(Callback):
+class _Collector:
     def __init__(self, path: Path) -> None:
         self.results: list[Any] | None = None
         self._path, self._caller = path, os.getpid()

@@ -4,7 +4,7 @@ import contextlib
 import time
 from collections import Counter
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -13,15 +13,21 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import ALONE, find_team
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.trainer.private.mixups import explain_mixups
 from lightning_ddpx.trainer.private.training import watching_fetches
-from lightning_ddpx.trainer.strategy import DDPXStrategy
+from lightning_ddpx.trainer.strategy import StrategyHooks
+
+if TYPE_CHECKING:
+    _Callback = Callback
+else:
+    _Callback = object
 
 _SUMMARY: Call[dict[str, float]] = Call("StepProfiler's summary", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _KEYS = ("data_ms", "compute_ms", "sync_ms", "wait_ms", "sent_bytes")
 _NOTABLE = 0.2  # of a step
 
 
-class StepProfiler(Callback):
+class ProfilerHooks(_Callback):
     """Logs `profile/data_ms`, `compute_ms`, `sync_ms`, `wait_ms` and `sent_bytes` for each training step.
 
     When training ends it prints each rank's means, which rank is the slowest, and what holds the run back. These stay
@@ -29,6 +35,7 @@ class StepProfiler(Callback):
     """
 
     def __init__(self) -> None:
+        explain_mixups()
         self.means: list[dict[str, float]] = []
         self.verdict = ""
         self._totals: Counter[str] = Counter()
@@ -39,7 +46,7 @@ class StepProfiler(Callback):
         self._undo = contextlib.ExitStack()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if trainer.world_size > 1 and not isinstance(trainer.strategy, DDPXStrategy):
+        if trainer.world_size > 1 and not isinstance(trainer.strategy, StrategyHooks):
             raise ValueError(f"StepProfiler cannot see what {type(trainer.strategy).__name__} sends. It needs ddpx.")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -86,6 +93,10 @@ class StepProfiler(Callback):
 
     def _add_loading(self, trainer: Trainer, sign: int) -> None:
         self._loading += sign * _read(trainer)[0]
+
+
+class StepProfiler(ProfilerHooks, Callback):
+    __doc__ = ProfilerHooks.__doc__
 
 
 def _team(trainer: Trainer) -> Team:

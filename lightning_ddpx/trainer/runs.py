@@ -26,6 +26,7 @@ from lightning_ddpx.sync.inventory import Inventory, shard_tables, sharded_names
 from lightning_ddpx.sync.replica import Replica
 from lightning_ddpx.trainer.bookmarks import is_restored, keeping_bookmark, note_end
 from lightning_ddpx.trainer.checkpoints import save_together
+from lightning_ddpx.trainer.packages import PREFIXES
 from lightning_ddpx.trainer.private.books import Books
 from lightning_ddpx.trainer.private.compat import after_gradient_hooks
 from lightning_ddpx.trainer.private.evaluation import extend_evaluation
@@ -233,4 +234,4 @@ def sparing_tables(module: nn.Module, everything: bool) -> contextlib.AbstractCo
 
 def _is_users(owner: object, hook: str) -> bool:
     home = getattr(getattr(owner, hook, None), "__module__", "lightning.") or ""
-    return hook in vars(owner) or not home.startswith(("lightning.", "lightning_ddpx."))
+    return hook in vars(owner) or not home.startswith((*PREFIXES, "lightning_ddpx."))

@@ -6,7 +6,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ddpx.comm.addresses import interface_for_default_group
 from lightning_ddpx.comm.calls import Call, Filler, Idle
@@ -17,14 +16,15 @@ from lightning_ddpx.comm.watchdog.lifelines import silence_within
 from lightning_ddpx.comm.watchdog.monitor import STORE_IS_GONE
 from lightning_ddpx.run import processes
 from lightning_ddpx.trainer.private.compat import running_trainer_of
+from lightning_ddpx.trainer.private.signals import sigterm_exit
 
 if TYPE_CHECKING:
-    from lightning_ddpx.trainer.strategy import DDPXStrategy
+    from lightning_ddpx.trainer.strategy import StrategyHooks
 
 _MET: Call[bool] = Call("the end of the rendezvous", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
-def meet(strategy: "DDPXStrategy", timeout: float) -> None:
+def meet(strategy: "StrategyHooks", timeout: float) -> None:
     """Make torch's default group, and connect its team."""
     children = strategy.scripts_launched_here()
     find_fault = processes.watch_relatives(strategy.global_rank - strategy.local_rank, children)
@@ -38,13 +38,13 @@ def meet(strategy: "DDPXStrategy", timeout: float) -> None:
             child.terminate()
         strategy.withhold_checkpoints(running_trainer_of(strategy.lightning_module))
         if isinstance(error, EarlySigterm):
-            raise SIGTERMException(processes.status_after_sigterm()) from None
+            raise sigterm_exit(strategy) from None
         raise
     if rendezvous.has_sigterm:  # too late for the vote
         signal.raise_signal(signal.SIGTERM)
 
 
-def _connect(strategy: "DDPXStrategy", rendezvous: Rendezvous) -> None:
+def _connect(strategy: "StrategyHooks", rendezvous: Rendezvous) -> None:
     cluster: Any = strategy.cluster_environment
     try:
         _make_group(strategy, rendezvous.gather(cluster.main_address, cluster.main_port))
@@ -60,7 +60,7 @@ def _connect(strategy: "DDPXStrategy", rendezvous: Rendezvous) -> None:
         raise EarlySigterm
 
 
-def _make_group(strategy: "DDPXStrategy", store: dist.Store) -> None:
+def _make_group(strategy: "StrategyHooks", store: dist.Store) -> None:
     uses_gloo = strategy.process_group_backend == "gloo" or strategy.root_device.type == "cpu"
     try:
         with contextlib.ExitStack() as undo:

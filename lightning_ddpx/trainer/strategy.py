@@ -11,10 +11,8 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -38,18 +36,20 @@ from lightning_ddpx.sharding.state import whole_state
 from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync, replica_of
 from lightning_ddpx.trainer import checkpoints, runs, startup
 from lightning_ddpx.trainer.bookmarks import add_bookmark
+from lightning_ddpx.trainer.packages import describe_strategy, package_of, sigterm_class
 from lightning_ddpx.trainer.private.compat import running_trainer_of, trainer_of
-from lightning_ddpx.trainer.private.launchers import StrategyBase
+from lightning_ddpx.trainer.private.for_lightning import StrategyBase
+from lightning_ddpx.trainer.private.launchers import Launching
+from lightning_ddpx.trainer.private.mixups import explain_mixups
 
 _ALONE_AFTER_FAILURE = (
     "The run has failed, so until it has ended, a reduce or gather on rank {rank} gives only that rank's own values."
 )
 # Added to torch's timeout. Ranks take seconds to start, and our own should come first, since its message says more.
 _START_SECONDS = 30
-_NAMES = {"ddpx": "popen", "ddpx_spawn": "spawn", "ddpx_fork": "fork", "ddpx_notebook": "fork"}
 
 
-class DDPXStrategy(StrategyBase):
+class StrategyHooks(Launching):
     """Data-parallel training in which N ranks train and score what one process would.
 
     Args:
@@ -97,6 +97,7 @@ class DDPXStrategy(StrategyBase):
         precision_plugin: Any = None,
         **needless: bool,
     ) -> None:
+        explain_mixups()
         options.check_others(needless)
         options.check_start_method(start_method)
         options.check_comm_hook(ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper, model_averaging_period, grad_sync)
@@ -129,9 +130,10 @@ class DDPXStrategy(StrategyBase):
 
     @classmethod
     def register_strategies(cls, strategy_registry: Any) -> None:
-        for name, method in _NAMES.items():
-            description = f"lightning_ddpx's data-parallel strategy, with start_method={method!r}"
-            strategy_registry.register(name, cls, description=description, override=True, start_method=method)
+        options.register_names(strategy_registry, cls)
+
+    def __repr__(self) -> str:
+        return describe_strategy(f"{package_of(self).__name__}.Trainer")
 
     def validate_devices(self) -> None:
         """Raise if the backend does not fit the Trainer's devices. Works before any rank has started."""
@@ -194,7 +196,7 @@ class DDPXStrategy(StrategyBase):
         rank_zero_info(f"ddpx: {wrapper.extra_repr()}")
 
     def on_exception(self, exception: BaseException) -> None:
-        if isinstance(exception, SIGTERMException) and exception.code is None:  # a shell would take it for success
+        if isinstance(exception, sigterm_class(self)) and exception.code is None:  # a shell would take it for success
             exception.code = 128 + signal.SIGTERM
         if self._runs and not self._runs[-1].trainer.received_sigterm:
             self._scope.evenness.explain(exception)
@@ -290,7 +292,7 @@ class DDPXStrategy(StrategyBase):
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         has_tables = self.lightning_module is not None and shards_in(self._module)
-        if has_tables and type(self.checkpoint_io) is TorchCheckpointIO:
+        if has_tables and checkpoints.is_plain(self.checkpoint_io):
             mapped = checkpoints.map_checkpoint(checkpoint_path, weights_only)
             if mapped is not None:
                 return mapped
@@ -368,3 +370,7 @@ class DDPXStrategy(StrategyBase):
                 warnings.warn(_ALONE_AFTER_FAILURE.format(rank=self.global_rank), stacklevel=3)
             return ALONE
         return self._ranks if group is None else find_team(group)
+
+
+class DDPXStrategy(StrategyHooks, StrategyBase):
+    __doc__ = StrategyHooks.__doc__

@@ -20,15 +20,14 @@ from typing import Any
 import cloudpickle
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Callback, LightningModule, Trainer, seed_everything
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch import LightningModule, Trainer, seed_everything
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from lightning_ddpx._torch import AnyDropout
 from lightning_ddpx.comm.groups import disconnect
-from lightning_ddpx.trainer.strategy import DDPXStrategy
+from lightning_ddpx.trainer.packages import is_overridden, package_of
 
 Gradients = dict[str, Tensor | None]
 
@@ -61,7 +60,7 @@ class _Plain(LightningModule):
         return self.module(batch)
 
 
-class _Capture(Callback):
+class _Capture:
     """Keeps each gradient as the first optimizer to use it finds it."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -95,12 +94,13 @@ def _step(folder: Path, number: int, rank: int, size: int) -> None:
     if not isinstance(module := build(), nn.Module):
         raise TypeError(f"build must return a module, not a {type(module).__name__}.")
     _without_dropout(module)
-    model = module if isinstance(module, LightningModule) else _Plain(module)
+    package = package_of(module)
+    model: Any = module if isinstance(module, package.LightningModule) else _Plain(module)
     if not is_overridden("configure_optimizers", model):
-        model.configure_optimizers = lambda: torch.optim.SGD(model.parameters())  # type: ignore[method-assign]
+        model.configure_optimizers = lambda: torch.optim.SGD(model.parameters())
     capture = _Capture(module)
-    trainer = Trainer(
-        strategy=DDPXStrategy(timeout=timeout),
+    trainer = package.Trainer(
+        strategy="ddpx",
         accelerator="cpu",
         devices=size,
         precision="64-true" if dtype == torch.float64 else "32-true",
@@ -108,13 +108,14 @@ def _step(folder: Path, number: int, rank: int, size: int) -> None:
         use_distributed_sampler=False,
         max_epochs=1,
         limit_val_batches=0,
-        callbacks=capture,
+        callbacks=package.callbacks.LambdaCallback(on_before_optimizer_step=capture.on_before_optimizer_step),
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         default_root_dir=folder,
     )
+    trainer.strategy.timeout = timeout
     mine = [] if (part := splits[number][rank]) is None else [part]
     trainer.fit(model, DataLoader(mine, batch_size=None, collate_fn=lambda part: part))  # type: ignore[arg-type]
     if rank == 0:

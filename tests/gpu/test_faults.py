@@ -11,11 +11,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
 
 from lightning_ddpx.comm.watchdog import monitor
 from tests.gpu.test_order import TINY, Halfway
 from tests.oracles import assert_same
+from tests.package import LambdaCallback, OnExceptionCheckpoint
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, deal, own, steps_of, train_alone, trainer
 from tests.trainer.launch import slurm_tasks

@@ -6,15 +6,14 @@ from functools import partial
 import polars as pl
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 
-from lightning_ddpx import ContrastiveModule
 from lightning_ddpx.meds import write_synthetic_cohort
 from tests.cli.conftest import Run, command
 from tests.gpu.devices import on_cpu
 from tests.oracles import assert_same, randn
+from tests.package import ContrastiveModule, DDPStrategy
 from tests.programs import Program
 from tests.ranks import as_another_host, free_port, rank
 from tests.trainer.jobs import Regression, deal, own, sgd, steps_of, train_alone, trainer

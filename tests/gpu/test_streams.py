@@ -2,7 +2,6 @@
 
 import contextlib
 
-import lightning as L
 import pytest
 import torch
 from torch import nn
@@ -11,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from lightning_ddpx import ClipLoss, DistEmbedding, DistributedDataParallel
 from tests.gpu.devices import Through, gpu, on_cpu
 from tests.oracles import assert_same, dense_loss, randn
+from tests.package import L
 from tests.ranks import rank
 from tests.trainer.jobs import own, sgd, train_alone, trainer
 

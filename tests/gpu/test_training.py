@@ -4,20 +4,13 @@ import contextlib
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
-from lightning_ddpx import (
-    ClipLoss,
-    ContrastiveModule,
-    DistributedDataParallel,
-    NTXentLoss,
-    SigLipLoss,
-    all_gather_with_grad,
-)
+from lightning_ddpx import ClipLoss, DistributedDataParallel, NTXentLoss, SigLipLoss, all_gather_with_grad
 from tests.contrastive.test_losses import Model, batch_of
 from tests.gpu.devices import gpu, host_waits, on_cpu
 from tests.oracles import assert_same, gradients, randn, share
+from tests.package import ContrastiveModule, LambdaCallback
 from tests.ranks import rank
 from tests.rotation import seeds
 from tests.sync import test_graphs

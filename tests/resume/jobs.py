@@ -4,15 +4,14 @@ import random
 import warnings
 from functools import partial
 
-import lightning as L
 import numpy as np
 import torch
-from lightning.pytorch.callbacks import Checkpoint
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from lightning_ddpx._torch import tree_leaves
 from lightning_ddpx.comm.groups import find_team
+from tests.package import Checkpoint, L
 from tests.ranks import rank
 from tests.trainer.jobs import X, Y, trainer
 

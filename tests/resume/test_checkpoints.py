@@ -9,17 +9,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import (
+from torch.utils.data import DataLoader, Sampler
+
+from lightning_ddpx.data.randomness import pack, set_state, state_of, unpack
+from tests.meds.folders import disk_of
+from tests.package import (
     EarlyStopping,
     LambdaCallback,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
     WeightAveraging,
 )
-from torch.utils.data import DataLoader, Sampler
-
-from lightning_ddpx.data.randomness import pack, set_state, state_of, unpack
-from tests.meds.folders import disk_of
 from tests.ranks import rank
 from tests.resume.jobs import Counting, Job, Rows, SaveEverywhere, Stateless, fit, outcome
 from tests.resume.test_same_ranks import shuffled

@@ -6,14 +6,13 @@ import pytest
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
 
 from lightning_ddpx.data.dealing import Rule
 from lightning_ddpx.data.orders import Order
 from lightning_ddpx.data.passes import Pass
 from tests.oracles import assert_same
+from tests.package import CombinedLoader, ModelCheckpoint
 from tests.ranks import rank
 from tests.resume.jobs import LOADED, Job, Rows, fit
 from tests.resume.test_same_ranks import CountsEpochs, Ragged, stateful, stream

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import (
     BatchSampler,
     ConcatDataset,
@@ -21,6 +20,7 @@ from torch.utils.data import (
 
 from lightning_ddpx import DistEmbedding
 from lightning_ddpx.sync.rows import PATIENCE
+from tests.package import CombinedLoader
 from tests.ranks import rank
 from tests.resume.jobs import Counting, Job, Rows, inexact_resumes
 

@@ -8,11 +8,9 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import Callback, OnExceptionCheckpoint, WeightAveraging
-from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch.utils.data import DataLoader
 
+from tests.package import Callback, OnExceptionCheckpoint, SIGTERMException, SLURMEnvironment, WeightAveraging
 from tests.ranks import Ranks, rank
 from tests.resume.jobs import Job, Rows, fit, outcome
 from tests.resume.test_same_ranks import shuffled, stream

@@ -7,7 +7,6 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback
 from torch import nn
 
 from lightning_ddpx import DistEmbedding, DistributedDataParallel
@@ -15,6 +14,7 @@ from lightning_ddpx._torch import store_of
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.sync.batchnorm import synchronize_batch_norm
 from tests.oracles import assert_same, gradients, randn, share
+from tests.package import LambdaCallback
 from tests.ranks import Ranks, rank
 from tests.rotation import seeds
 from tests.trainer.jobs import Regression, X, deal, own, steps_of, train_alone, trainer

@@ -4,14 +4,13 @@ import tempfile
 from itertools import zip_longest
 from types import MethodType
 
-import lightning as L
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_ddpx import DDPXStrategy
 from tests.oracles import randn
+from tests.package import DDPXStrategy, L
 from tests.ranks import TIMEOUT_SECONDS, rank
 
 X, Y = randn(64, 4), randn(64, seed=1)

@@ -13,11 +13,10 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import Callback, OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_ddpx import DDPXStrategy
 from lightning_ddpx.comm.watchdog import monitor
+from tests.package import Callback, DDPXStrategy, OnExceptionCheckpoint
 from tests.trainer.jobs import Regression, trainer
 
 torch.set_default_dtype(torch.float64)

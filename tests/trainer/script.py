@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader
 
-from lightning_ddpx import DDPXStrategy, DistEmbedding, predict_in_order
+from lightning_ddpx import DistEmbedding, predict_in_order
 from lightning_ddpx.comm.watchdog import monitor
+from tests.package import DDPXStrategy, OnExceptionCheckpoint
 from tests.trainer.jobs import Regression, trainer
 
 torch.set_default_dtype(torch.float64)

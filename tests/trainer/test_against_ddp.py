@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler, SequentialSampler, WeightedRandomSampler
 
 from lightning_ddpx import RankError
 from tests.oracles import assert_same
+from tests.package import DDPStrategy
 from tests.rotation import seeds
 from tests.trainer.jobs import X, own, train_alone, trainer
 from tests.trainer.written_for_ddp import KeepsItsIterator, Listed, Neighbours, Recorded

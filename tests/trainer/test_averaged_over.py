@@ -4,11 +4,11 @@ import random
 
 import pytest
 import torch
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 
 from lightning_ddpx import DistEmbedding, all_gather_with_grad
 from tests.oracles import assert_same, randn
+from tests.package import MixedPrecision
 from tests.ranks import rank
 from tests.rotation import seeds
 from tests.trainer.jobs import Regression, X, deal, override, own, sgd, steps_of, trainer

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning.pytorch.callbacks import BasePredictionWriter, Callback, EarlyStopping, ModelCheckpoint
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -20,6 +18,7 @@ from torchmetrics.retrieval import RetrievalMRR
 
 from lightning_ddpx import predict_in_order
 from tests.oracles import assert_same
+from tests.package import BasePredictionWriter, Callback, DistributedSamplerWrapper, EarlyStopping, ModelCheckpoint
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, Y, deal, own, trainer
 

@@ -6,9 +6,9 @@ import warnings
 
 import pytest
 import torch
-from lightning import seed_everything
 from torch.utils.data import DataLoader
 
+from tests.package import seed_everything
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, deal, override, own, trainer
 from tests.trainer.written_for_ddp import Recorded, raw_gather

@@ -6,11 +6,10 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, WeightedRandomSampler
 
 from tests.oracles import assert_same
+from tests.package import CombinedLoader, LambdaCallback
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, X, override, train_alone, trainer
 from tests.trainer.written_for_ddp import KeepsItsIterator, Neighbours, Recorded

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch.utils.data import DataLoader
 from torchmetrics import Metric
 
+from tests.package import EarlyStopping, ModelCheckpoint
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, Y, override, trainer
 from tests.trainer.written_for_ddp import raw_gather

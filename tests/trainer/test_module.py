@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_ddpx import ContrastiveModule
 from lightning_ddpx.functional import seed_generators
 from tests.oracles import assert_same, dense_loss, gradients, retrieval
+from tests.package import ContrastiveModule
 from tests.ranks import rank
 from tests.trainer.jobs import X, in_batches, own, sgd, train_alone, trainer
 

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelPruning
 from torch import nn
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.utils.data import DataLoader
 
 from lightning_ddpx import DistributedDataParallel, GradientSynchronizer
 from tests.oracles import assert_same
+from tests.package import LambdaCallback, ModelPruning
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, sgd, trainer
 

@@ -11,15 +11,14 @@ from operator import attrgetter
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback, OnExceptionCheckpoint
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics import SumMetric
 
-from lightning_ddpx import DistributedDataParallel, RankError, StepProfiler, all_gather_with_grad
+from lightning_ddpx import DistributedDataParallel, RankError, all_gather_with_grad
 from lightning_ddpx.comm.watchdog import monitor
 from tests.oracles import assert_same, gradients
+from tests.package import LambdaCallback, OnExceptionCheckpoint, SIGTERMException, StepProfiler
 from tests.ranks import Ranks, rank
 from tests.trainer.jobs import Regression, Validated, X, deal, in_batches, own, sgd, steps_of, train_alone, trainer
 from tests.trainer.test_shards import SHARDED, Coded

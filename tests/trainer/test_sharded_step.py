@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
-from lightning.pytorch.plugins import Precision
 from torch import nn
 
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.transports.gloo import GlooTransport
 from tests.oracles import assert_same
+from tests.package import Precision
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, Stream, X, override, trainer
 from tests.trainer.test_strategy import Gan, loader

@@ -9,18 +9,16 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import lightning as L
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import WeightAveraging
-from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_ddpx import DistEmbedding, StepProfiler, predict_in_order
+from lightning_ddpx import DistEmbedding, predict_in_order
 from tests.oracles import assert_same, randn
+from tests.package import L, MixedPrecision, StepProfiler, WeightAveraging
 from tests.ranks import rank
 from tests.trainer.jobs import Validated, deal, mean_of_ranks, own, sgd, steps_of, train_alone, trainer
 from tests.trainer.test_module import Twins

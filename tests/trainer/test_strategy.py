@@ -5,18 +5,15 @@ from datetime import timedelta
 from functools import partial
 from unittest import mock
 
-import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import EarlyStopping, StochasticWeightAveraging, WeightAveraging
-from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader
 
-from lightning_ddpx import DDPXStrategy
 from tests.oracles import assert_same
+from tests.package import DDPXStrategy, EarlyStopping, L, StochasticWeightAveraging, Tuner, WeightAveraging
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, Validated, X, in_batches, sgd, train_alone, trainer
 
@@ -171,7 +168,7 @@ def test_a_checkpoint_resumes_on_other_ranks_and_loads_into_the_plain_model(rank
 
 def fit_and_listen(arguments):
     model = Regression()
-    with mock.patch.object(logging.getLogger("lightning.pytorch.utilities.rank_zero"), "info") as info:
+    with mock.patch.object(logging.getLogger(f"{L.__name__}.utilities.rank_zero"), "info") as info:
         trainer(DDPXStrategy(**arguments)).fit(model, loader(2))
     return [call.args[0] for call in info.call_args_list if call.args[0].startswith("ddpx")], model.state_dict()
 

@@ -9,13 +9,12 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.callbacks import LambdaCallback
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ddpx import ClipLoss
 from lightning_ddpx.contrastive import clip, pairs
 from tests.gpu.devices import on_cpu
 from tests.oracles import assert_same
+from tests.package import LambdaCallback, SIGTERMException
 from tests.ranks import rank
 from tests.rotation import seeds
 from tests.trainer.jobs import Regression, Stream, X, deal, override, own, sgd, train_alone, trainer

@@ -7,10 +7,10 @@ from unittest import mock
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_ddpx import ClipLoss, NTXentLoss, SigLipLoss
 from lightning_ddpx.comm.control import Control
+from tests.package import LambdaCallback
 from tests.ranks import TIMEOUT_SECONDS, rank
 from tests.trainer.jobs import Validated, X, deal, override, own, trainer
 

@@ -4,13 +4,12 @@ import random
 
 import pytest
 import torch
-from lightning.pytorch import Callback
-from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader
 from torchmetrics import MeanSquaredError, SumMetric
 
 from lightning_ddpx import ClipLoss, GatherMixin, all_gather_with_grad
 from tests.oracles import assert_same, dense_loss
+from tests.package import Callback, CombinedLoader
 from tests.ranks import rank
 from tests.rotation import seeds
 from tests.trainer.jobs import Regression, X, Y, deal, mean_of_ranks, own, steps_of, train_alone, trainer

@@ -12,7 +12,6 @@ from unittest import mock
 
 import pytest
 import torch
-from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -22,6 +21,7 @@ from lightning_ddpx.sharding import weights
 from lightning_ddpx.sharding.tripwires import can_be_wired
 from lightning_ddpx.trainer import runs
 from tests.oracles import assert_same
+from tests.package import LambdaCallback, ModelCheckpoint
 from tests.ranks import rank
 from tests.trainer.jobs import Validated, X, override, sgd, trainer
 from tests.trainer.test_strategy import loader

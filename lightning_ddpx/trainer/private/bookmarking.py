@@ -2,15 +2,12 @@
 
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities import CombinedLoader, rank_zero_warn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
@@ -21,6 +18,7 @@ from lightning_ddpx.run.resume import bookmark
 from lightning_ddpx.run.resume.model import WeightSample, switches_of
 from lightning_ddpx.run.resume.readers import NOT_EXACT, Readers
 from lightning_ddpx.trainer.endings import stop_again, take_averages
+from lightning_ddpx.trainer.packages import is_overridden, package_of, sigterm_class
 from lightning_ddpx.trainer.private.fetching import fetches_batches
 from lightning_ddpx.trainer.private.marks import Marks
 from lightning_ddpx.trainer.private.repeating import Attributes, attributes_of, changed_since
@@ -29,6 +27,7 @@ from lightning_ddpx.trainer.private.resuming import Resumption
 log = logging.getLogger("lightning_ddpx")
 
 AnyLoop: Any = object  # what a mixin is mixed into is known only at run time
+AnyLoader: Any = Iterable  # as `CombinedLoader` is, whose layout a mixin must share
 
 _RESTORED: Call[Any] = Call("resuming a fit", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _BATCH_END = "on_train_batch_end"
@@ -171,7 +170,7 @@ class FitLoop(AnyLoop):
         try:
             with self.sparing_an_empty_epoch():
                 super().on_advance_end()
-        except SIGTERMException:  # Lightning's own, which comes when all is done
+        except sigterm_class(self):  # Lightning's own, which comes when all is done
             marks.end_epoch()
             raise
         marks.totals.end_epoch()
@@ -238,7 +237,7 @@ class EpochLoop(AnyLoop):
         try:
             with assigned(self.keeper, "is_after_batch", True):
                 super().on_advance_end(data_fetcher)
-        except SIGTERMException:
+        except sigterm_class(self):
             if self.trainer.training:  # Lightning's own, which comes when all is done
                 self.keeper.marks.end_step()
             raise
@@ -280,7 +279,7 @@ class ValidationLoop(AnyLoop):
             super()._on_evaluation_end(*args, **kwargs)
 
 
-class CombinedReaders(CombinedLoader):
+class CombinedReaders(AnyLoader):
     """Its iterators read through `readers`, while all other code still sees the loaders themselves."""
 
     readers: Readers
@@ -291,7 +290,7 @@ class CombinedReaders(CombinedLoader):
         with assigned(self, "_flattened", readers):
             super().__iter__()
         if self._mode == "max_size_cycle":
-            self._iterator._consumed = [reader.place.passes > 1 for reader in readers]  # type: ignore[union-attr]
+            self._iterator._consumed = [reader.place.passes > 1 for reader in readers]
         return self
 
     def __next__(self) -> Any:
@@ -317,7 +316,7 @@ def _saving_after_the_module(trainer: Trainer, marks: Marks) -> Iterator[None]:
     with contextlib.ExitStack() as holding, wrapped(trainer._logger_connector, "on_batch_end", save_first):
         holding.enter_context(assigned(marks, "later_hook", _BATCH_END))
         for callback in trainer.callbacks:  # type: ignore[attr-defined]
-            if isinstance(callback, Checkpoint):
+            if isinstance(callback, package_of(trainer).callbacks.Checkpoint):
                 holding.enter_context(wrapped(callback, _BATCH_END, hold))
         yield
 

@@ -12,13 +12,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ddpx.run.patches import wrapped
+from lightning_ddpx.trainer.packages import package_of
 
 move_optimizer = _optimizer_to_device
 
 
-def trainer_of(module: object) -> Trainer | None:
-    trainer = module._trainer if isinstance(module, LightningModule) else None
-    return trainer if isinstance(trainer, Trainer) else None
+def trainer_of(module: Any) -> Trainer | None:
+    package = package_of(module)
+    trainer = module._trainer if isinstance(module, package.LightningModule) else None
+    return trainer if isinstance(trainer, package.Trainer) else None
 
 
 def running_trainer_of(module: object) -> Trainer | None:

@@ -4,19 +4,19 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.lengths import longest
 from lightning_ddpx.data.shares import Shares
 from lightning_ddpx.run.feeds.turns import Item, Turn
-from lightning_ddpx.trainer.private.loaders import rebuild
+from lightning_ddpx.trainer.packages import package_of
+from lightning_ddpx.trainer.private.loaders import rebuilder
 from lightning_ddpx.trainer.private.signals import stopping_for_sigterm
 
 
 def fetches_batches(fetcher: object) -> bool:
     """Not so for a step that takes `dataloader_iter`, which fetches for itself."""
-    return isinstance(fetcher, _PrefetchDataFetcher)
+    return isinstance(fetcher, package_of(fetcher).loops.fetchers._PrefetchDataFetcher)
 
 
 class Loaders:
@@ -29,7 +29,7 @@ class Loaders:
     def __init__(self, team: Team, fetcher: Any, is_iterated: bool) -> None:
         self.fetcher, self.combined = fetcher, fetcher.combined_loader
         self.is_sequential = self.combined._mode == "sequential"
-        self.shares = Shares(self.combined.flattened, self.combined._mode, is_iterated, rebuild)
+        self.shares = Shares(self.combined.flattened, self.combined._mode, is_iterated, rebuilder(fetcher))
         self.team = team
         if is_iterated and self.shares.needs_new_iterators:
             resumed_at = fetcher.fetched - (len(fetcher.batches) if fetches_batches(fetcher) else 0)

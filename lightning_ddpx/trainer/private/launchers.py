@@ -1,4 +1,4 @@
-"""Lightning's launchers, and the part of the strategy that chooses one."""
+"""Mixins for the launchers of both of Lightning's packages, and for the part of the strategy that chooses one."""
 
 import contextlib
 import multiprocessing.connection
@@ -10,20 +10,12 @@ from collections.abc import Callable
 from functools import partial
 from itertools import chain
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
-from lightning.fabric.utilities.distributed import _init_dist_connection, _set_num_threads_if_needed
-from lightning.fabric.utilities.seed import reset_seed
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.plugins import LayerSync, TorchSyncBatchNorm
-from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
-from lightning.pytorch.trainer.call import _interrupt
+from lightning.pytorch.plugins import LayerSync
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 from lightning_utilities import apply_to_collection
 from torch import nn
 from torch.multiprocessing import ProcessExitedException
@@ -34,46 +26,60 @@ from lightning_ddpx.run import processes
 from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
 from lightning_ddpx.sharding.pending import PendingRows
+from lightning_ddpx.trainer.packages import fabric_of, package_of, sigterm_class
+from lightning_ddpx.trainer.private.signals import sigterm_exit
+
+if TYPE_CHECKING:
+    from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+else:
+    DDPStrategy = _MultiProcessingLauncher = _SubprocessScriptLauncher = object
 
 _STOPPED = "stopped by SIGTERM"  # what the first rank sends its parent in place of results
 
 
-class StrategyBase(DDPStrategy):
+class Launching(DDPStrategy):
     """`DDPStrategy`, with public names for the private parts that ours needs."""
 
+    launchers: tuple[type["ScriptLaunching"], type["ProcessLaunching"]]
     timeout: float
     withholding: contextlib.ExitStack | None = None
 
     @property
     def requeue_signal(self) -> int | None:
-        cluster = self.cluster_environment
-        return cluster.requeue_signal if isinstance(cluster, SLURMEnvironment) else None
+        cluster: Any = self.cluster_environment
+        is_slurm = isinstance(cluster, fabric_of(cluster).plugins.environments.SLURMEnvironment)
+        return cluster.requeue_signal if is_slurm else None
 
     def use_layer_sync(self, ours: LayerSync) -> None:
-        if type(self._layer_sync) is TorchSyncBatchNorm:
+        if type(self._layer_sync) is package_of(self).plugins.TorchSyncBatchNorm:
             self._layer_sync = ours
 
     def ranks_launched_here(self) -> list[Any]:
         """`subprocess.Popen` objects, or `multiprocessing.Process` objects under spawn and fork."""
-        launcher = self.launcher
-        is_lightnings = isinstance(launcher, _SubprocessScriptLauncher | _MultiProcessingLauncher)
-        return list(launcher.procs) if is_lightnings else []  # type: ignore[union-attr]
+        launcher: Any = self.launcher
+        kinds = package_of(self).strategies.launchers
+        is_lightnings = isinstance(launcher, kinds._SubprocessScriptLauncher | kinds._MultiProcessingLauncher)
+        return list(launcher.procs) if is_lightnings else []
 
     def scripts_launched_here(self) -> dict[int, subprocess.Popen]:
         """By rank."""
-        return self.launcher.children if isinstance(self.launcher, ScriptLauncher) else {}
+        return self.launcher.children if isinstance(self.launcher, ScriptLaunching) else {}
 
     def make_default_group(self, store: dist.Store) -> None:
         """As Lightning's `setup_distributed` would, but through this store."""
         assert self.cluster_environment is not None
-        reset_seed()
+        utilities = fabric_of(self).utilities
+        utilities.seed.reset_seed()
         device = None if self.root_device.type == "cpu" else self.root_device
         backend = self._get_process_group_backend()
-        _init_dist_connection(self.cluster_environment, backend, store=store, timeout=self._timeout, device_id=device)
+        utilities.distributed._init_dist_connection(
+            self.cluster_environment, backend, store=store, timeout=self._timeout, device_id=device
+        )
 
     def setup_environment(self) -> None:
         super().setup_environment()
-        if isinstance(self.launcher, ProcessLauncher):
+        if isinstance(self.launcher, ProcessLaunching):
             self.launcher.note_meeting(self.local_rank)
 
     def withhold_checkpoints(self, trainer: Trainer | None, all_callbacks: bool = False) -> None:
@@ -81,9 +87,14 @@ class StrategyBase(DDPStrategy):
         if trainer is None or self.withholding is not None:
             return
         callbacks = [] if all_callbacks else trainer.callbacks  # type: ignore[attr-defined]
+        saving = package_of(self).callbacks.Checkpoint
         self.withholding = undo = contextlib.ExitStack()
         undo.enter_context(
-            assigned(trainer, "callbacks", [one for one in callbacks if not isinstance(one, Checkpoint)])
+            assigned(
+                trainer,
+                "callbacks",
+                [one for one in callbacks if not isinstance(one, saving)],
+            )
         )
         undo.enter_context(assigned(trainer, "save_checkpoint", lambda *_, **__: None))
 
@@ -95,13 +106,14 @@ class StrategyBase(DDPStrategy):
 
     def _configure_launcher(self) -> None:
         assert self.cluster_environment is not None
+        for_scripts, for_processes = self.launchers
         if self._start_method == "popen":
-            self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+            self._launcher = for_scripts(self.cluster_environment, self.num_processes, self.num_nodes)
         else:
-            self._launcher = ProcessLauncher(self, start_method=self._start_method)
+            self._launcher = for_processes(self, start_method=self._start_method)
 
 
-class ScriptLauncher(_SubprocessScriptLauncher):
+class ScriptLaunching(_SubprocessScriptLauncher):
     """Without Lightning's observer, which kills this rank within 5 s of another's failure, even while it saves."""
 
     @property
@@ -114,20 +126,20 @@ class ScriptLauncher(_SubprocessScriptLauncher):
             with processes.launching_ranks():
                 self._call_children_scripts()
             processes.observe(self.children, trainer.strategy.timeout)
-        _set_num_threads_if_needed(num_processes=self.num_processes)
+        fabric_of(self).utilities.distributed._set_num_threads_if_needed(num_processes=self.num_processes)
         try:
             return function(*args, **kwargs)
         except RankError as error:
             has_met = trainer.strategy.withholding is None  # otherwise this rank has ended the others itself
             if has_met and any(child.poll() == -signal.SIGTERM for child in self.procs):  # it came between two runs
-                raise SIGTERMException(processes.status_after_sigterm()) from error
+                raise sigterm_exit(self) from error
             raise
 
 
-class ProcessLauncher(_MultiProcessingLauncher):
+class ProcessLaunching(_MultiProcessingLauncher):
     """Under spawn and fork, Lightning handles exceptions only in the parent, which is not a rank."""
 
-    _strategy: StrategyBase
+    _strategy: Launching
     has_met: Any = None  # a flag for each rank, in shared memory
     has_sigterm = False
     deserter: int | None = None
@@ -141,7 +153,7 @@ class ProcessLauncher(_MultiProcessingLauncher):
             with processes.handling_sigterm(partial(self.pass_on_sigterm, os.getpid(), others)):
                 results = super().launch(function, *args, trainer=trainer, **kwargs)
             if self.has_sigterm:  # it came after the ranks' last vote
-                raise SIGTERMException(processes.status_after_sigterm())
+                raise sigterm_exit(self)
             return results
         except ProcessExitedException as error:
             self._strategy.withhold_checkpoints(trainer)
@@ -149,10 +161,10 @@ class ProcessLauncher(_MultiProcessingLauncher):
                 rank = self._strategy.node_rank * self._strategy.num_processes + self.deserter
                 raise RankError(processes.describe_early_exit(rank, self.procs[self.deserter].exitcode or 0)) from None
             if processes.is_from_sigterm(error.exit_code):
-                raise SIGTERMException(processes.status_after_sigterm()) from None
+                raise sigterm_exit(self) from None
             raise
         except BaseException as error:
-            ranks_ran_callbacks = isinstance(error, SIGTERMException)
+            ranks_ran_callbacks = isinstance(error, sigterm_class(self))
             self._strategy.withhold_checkpoints(trainer, all_callbacks=ranks_ran_callbacks)
             raise
         finally:
@@ -177,7 +189,7 @@ class ProcessLauncher(_MultiProcessingLauncher):
         if not self.procs:  # starting them blocks for ever if one dies before it has read the pickled Trainer
             for rank in set(multiprocessing.active_children()) - set(other_children):
                 rank.kill()
-            raise SIGTERMException(processes.status_after_sigterm())
+            raise sigterm_exit(self)
         self.kill(signal.SIGTERM)
 
     def kill(self, signum: int) -> None:
@@ -202,10 +214,10 @@ class ProcessLauncher(_MultiProcessingLauncher):
         try:
             super()._wrapping_function(number, trainer, function, args, kwargs, results, *rest)
         except BaseException as error:
-            if not (isinstance(error, SIGTERMException) and trainer.received_sigterm):
+            if not (isinstance(error, sigterm_class(self)) and trainer.received_sigterm):
                 self._strategy.on_exception(error)
                 raise
-            _interrupt(trainer, error)
+            package_of(self).trainer.call._interrupt(trainer, error)
             trainer._teardown()
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
             if number == 0:  # the ranks exit with 0, since torch would end the others at the first that does not
@@ -215,7 +227,7 @@ class ProcessLauncher(_MultiProcessingLauncher):
 
     def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
         if worker_output == _STOPPED:
-            raise SIGTERMException(processes.status_after_sigterm())
+            raise sigterm_exit(self)
         super()._recover_results_in_main_process(worker_output, trainer)
 
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:

@@ -1,17 +1,15 @@
 """Shares out a Trainer's loaders. Lightning's own way, which `uneven="pad"` keeps, shuffles for training, and pads."""
 
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from lightning.fabric.utilities.data import _reinstantiate_wrapped_cls
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
-from lightning.pytorch.overrides.distributed import _IndexBatchSamplerWrapper
 from lightning.pytorch.trainer.states import RunningStage
-from lightning.pytorch.utilities.data import _get_dataloader_init_args_and_kwargs
 from torch.utils.data import DataLoader
 
 from lightning_ddpx.data.sharding import (
+    Rebuild,
     check_own_sampler,
     keep_last_batch,
     replace,
@@ -21,6 +19,7 @@ from lightning_ddpx.data.sharding import (
 )
 from lightning_ddpx.run.patches import extended
 from lightning_ddpx.run.scope import Scope
+from lightning_ddpx.trainer.packages import fabric_of, loaded_fabrics, package_of
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
@@ -41,19 +40,31 @@ def shares_out_loaders(trainer: Trainer) -> bool:
     return trainer._accelerator_connector.use_distributed_sampler
 
 
-def seen_indices(batch_sampler: object) -> list[list[int]] | None:
+def seen_indices(batch_sampler: Any) -> list[list[int]] | None:
     """Those of each batch that a loader for prediction has yielded."""
-    return batch_sampler.seen_batch_indices if isinstance(batch_sampler, _IndexBatchSamplerWrapper) else None
+    is_noting = isinstance(batch_sampler, package_of(batch_sampler).overrides.distributed._IndexBatchSamplerWrapper)
+    return batch_sampler.seen_batch_indices if is_noting else None
 
 
-def rebuild(loader: DataLoader, source: Any, yields_batches: bool) -> DataLoader:
+def sampler_wrappers() -> list[type]:
+    """Each package's `DistributedSamplerWrapper`, since either works under either's Trainer."""
+    return [fabric.utilities.distributed.DistributedSamplerWrapper for fabric in loaded_fabrics()]
+
+
+def rebuilder(owner: object) -> Rebuild:
+    return partial(_rebuild, package_of(owner), fabric_of(owner))
+
+
+def _rebuild(package: Any, fabric: Any, loader: DataLoader, source: Any, yields_batches: bool) -> DataLoader:
     """With the arguments that Lightning would pass under ddp."""
     batches = loader.batch_sampler
-    args, kwargs = _get_dataloader_init_args_and_kwargs(replace(loader, batch_sampler=None), source)  # type: ignore[arg-type]
+    args, kwargs = package.utilities.data._get_dataloader_init_args_and_kwargs(
+        replace(loader, batch_sampler=None), source
+    )
     if batches is not None and loader.batch_size is None:  # the user gave a batch sampler
         batches = source if yields_batches else replace(batches, sampler=source)
         kwargs |= {"sampler": None, "batch_sampler": batches, "batch_size": 1, "drop_last": False}
-    rebuilt = _reinstantiate_wrapped_cls(loader, *args, **kwargs)
+    rebuilt = fabric.utilities.data._reinstantiate_wrapped_cls(loader, *args, **kwargs)
     vars(rebuilt).update({name: value for name, value in vars(loader).items() if name not in vars(rebuilt)})
     return rebuilt
 
@@ -69,6 +80,7 @@ class DataConnector(_DataConnector):
             return prepared
         if not isinstance(dataloader, DataLoader):
             return dataloader
+        rebuild = rebuilder(self)
         loader: Any = keep_last_batch(dataloader) if mode == RunningStage.PREDICTING else dataloader
         if shares_out_loaders(self.trainer):
             epoch = self.trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
@@ -76,7 +88,8 @@ class DataConnector(_DataConnector):
             is_training = mode == RunningStage.TRAINING
             loader = shard_loader(loader, None if seed is None else int(seed), epoch, is_training, rebuild)
         if mode != RunningStage.TRAINING:
-            loader = unpad_loader(loader, rebuild, like_torchs=[DistributedSamplerWrapper])
+            loader = unpad_loader(loader, rebuild, like_torchs=sampler_wrappers())
         if mode == RunningStage.PREDICTING and loader.batch_sampler is not None:  # for BasePredictionWriter
-            loader = replace(loader, batch_sampler=_IndexBatchSamplerWrapper(loader.batch_sampler))
+            noting = package_of(self).overrides.distributed._IndexBatchSamplerWrapper(loader.batch_sampler)
+            loader = replace(loader, batch_sampler=noting)
         return loader

@@ -9,9 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 
 from lightning_ddpx._torch import count_writes
@@ -35,7 +33,9 @@ from lightning_ddpx.run.resume.readers import Readers
 from lightning_ddpx.run.resume.shares import any_has_state, have_common_states
 from lightning_ddpx.sync.inventory import Inventory
 from lightning_ddpx.sync.reducer import Reducer
+from lightning_ddpx.trainer.packages import is_overridden
 from lightning_ddpx.trainer.private.fetching import fetches_batches
+from lightning_ddpx.trainer.private.loaders import sampler_wrappers
 from lightning_ddpx.trainer.private.totals import Totals, last_metrics
 
 SEED_VARIABLE = "PL_GLOBAL_SEED"
@@ -60,7 +60,7 @@ class Marks:
         buffers_source: Callable[[], int | None],
         reducer: Callable[[], Reducer | None],
     ) -> None:
-        self.readers = Readers(trainer.strategy.root_device, like_torchs=[DistributedSamplerWrapper])
+        self.readers = Readers(trainer.strategy.root_device, like_torchs=sampler_wrappers())
         self.totals = Totals(trainer)
         self.evenness = evenness
         self.has_gradients = False  # that have not reached the weights

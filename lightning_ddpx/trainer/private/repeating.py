@@ -9,13 +9,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.utilities.model_helpers import is_overridden
+from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.sync.inventory import Inventory
+from lightning_ddpx.trainer.packages import is_overridden, package_of
 
 _HOOK = "on_train_epoch_start"
 Attributes = list[tuple[object, dict[str, Any]]]
@@ -37,8 +36,8 @@ def changed_since(before: Attributes) -> list[tuple[object, str]]:
 @contextlib.contextmanager
 def undoing_changes(trainer: Trainer, checkpoint: dict[str, Any], loaded: list[tuple[object, str]]) -> Iterator[None]:
     """`loaded` are the attributes that the checkpoint has set. What the script has done since the loading stays."""
-    callbacks = [one for one in trainer.callbacks if is_overridden(_HOOK, one, Callback)]  # type: ignore[attr-defined]
-    callbacks = [one for one in callbacks if not isinstance(one, ProgressBar)]
+    callbacks = [one for one in trainer.callbacks if is_overridden(_HOOK, one)]  # type: ignore[attr-defined]
+    callbacks = [one for one in callbacks if not isinstance(one, package_of(trainer).callbacks.ProgressBar)]
     if not callbacks and not is_overridden(_HOOK, trainer.lightning_module):
         yield
         return

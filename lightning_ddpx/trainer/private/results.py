@@ -4,14 +4,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.connectors.logger_connector.result import _Sync
-from lightning.pytorch.utilities.data import extract_batch_size
 from torch import Tensor
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.run.logs import Entry, Key
 from lightning_ddpx.run.patches import extended
 from lightning_ddpx.run.scope import Scope
+from lightning_ddpx.trainer.packages import package_of
 from lightning_ddpx.trainer.private.books import Books, Options
 
 if TYPE_CHECKING:
@@ -42,7 +41,7 @@ class Book(_ResultCollection):
             return
         key = Key(self.number, hook, name, self.dataloader_idx)
         batch_size = options.pop("batch_size")
-        options["sync_dist_fn"] = _Sync.no_op
+        options["sync_dist_fn"] = _as_it_is
         if not isinstance(value, Tensor):
             self.log_metric(key, value, options)
         elif self.scope.team.step.is_filler:
@@ -66,6 +65,7 @@ class Book(_ResultCollection):
     def log_synced(self, key: Key, value: Tensor, batch_size: int | None, options: Options) -> None:
         reduction = options["reduce_fx"] = _name_of_reduction(key, options["reduce_fx"])
         if batch_size is None and self.batch is not None and options["on_epoch"] and reduction == "mean":
+            extract_batch_size = package_of(self).utilities.data.extract_batch_size
             batch_size = self.batch_size = self.batch_size or extract_batch_size(self.batch)
         if not self:  # Lightning does not read an empty book, so nothing would flush this entry
             self.log_here(key.hook, key.name, value, batch_size=1, **options)
@@ -115,6 +115,10 @@ class LoggerConnector(_LoggerConnector):
     def on_epoch_end(self) -> None:
         self.scope.team.exchange(_EPOCH_END)  # by now every rank has heard what the others logged
         super().on_epoch_end()
+
+
+def _as_it_is(value: Any, *_: Any, **__: Any) -> Any:
+    return value
 
 
 def _name_of_reduction(key: Key, reduce_fx: Any) -> str:

@@ -8,12 +8,12 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_ddpx.run.patches import extended
 from lightning_ddpx.run.processes import status_after_sigterm
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.run.signals import Terminated, Wish
+from lightning_ddpx.trainer.packages import sigterm_class
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
@@ -50,10 +50,17 @@ def mark_terminated(trainer: Trainer) -> None:
     trainer._signal_connector.received_sigterm = True
 
 
-def stop_for_sigterm(trainer: Trainer) -> SIGTERMException:
+def stop_for_sigterm(trainer: Trainer) -> SystemExit:
     """What to raise once a vote has told of one."""
     mark_terminated(trainer)
-    return SIGTERMException(status_after_sigterm())
+    return sigterm_exit(trainer)
+
+
+def sigterm_exit(owner: object) -> SystemExit:
+    """Lightning's exception for it, with our exit status."""
+    error = sigterm_class(owner)()
+    error.code = status_after_sigterm()
+    return error
 
 
 class SignalConnector(_SignalConnector):

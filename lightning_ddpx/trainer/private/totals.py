@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultCollection
 from torch import Tensor
 
 from lightning_ddpx.run.patches import wrapped
+from lightning_ddpx.trainer.packages import package_of
 
 _OPTIONS = ("prog_bar", "logger", "on_step", "add_dataloader_idx")
 Total = dict[str, Any]  # with the keys of `_total_of`
@@ -64,7 +64,8 @@ class Totals:
             if key not in self.book:
                 self.made.append(key)
                 value = total["value"].to(self.trainer.strategy.root_device)
-                _ResultCollection.log(self.book, total["hook"], total["name"], value, batch_size=1, **total["options"])
+                plain = package_of(self.book).trainer.connectors.logger_connector.result._ResultCollection
+                plain.log(self.book, total["hook"], total["name"], value, batch_size=1, **total["options"])
             _put(self.book[key], total)
 
     def end_epoch(self) -> None:

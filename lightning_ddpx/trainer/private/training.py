@@ -7,7 +7,6 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.trainer import call
 from torch.optim import Optimizer
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
@@ -17,6 +16,7 @@ from lightning_ddpx.run.feeds.training import TrainingFeed
 from lightning_ddpx.run.patches import assigned, extended
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.sync.batchnorm import trains_local_batch_norm
+from lightning_ddpx.trainer.packages import package_of
 from lightning_ddpx.trainer.private.fetching import Loaders, StepsOwnIterator, VotingFetcher, fetches_batches
 from lightning_ddpx.trainer.private.signals import stopping_for_sigterm
 
@@ -127,7 +127,7 @@ class AutomaticOptimization(_AutomaticOptimization):
 
         def step() -> Loss:
             nonlocal result
-            output = call._call_strategy_hook(trainer, "training_step", *kwargs.values())
+            output = package_of(trainer).trainer.call._call_strategy_hook(trainer, "training_step", *kwargs.values())
             trainer.strategy.post_training_step()
             self.scope.shards.end_forward()  # before zero_grad reaches for every weight
             result = self.output_result_cls.from_training_step_output(output, trainer.accumulate_grad_batches)

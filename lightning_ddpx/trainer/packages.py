@@ -1,0 +1,60 @@
+"""Lightning's source is installed under two names, each with classes of its own, and a process may use both.
+
+So a class that is tested for, raised or made must come from the package of the object at hand. What the other files
+import from `lightning` serves as annotations, or is the same in both.
+"""
+
+import functools
+import sys
+from typing import Any
+
+import lightning.pytorch
+
+_WITH_FABRIC = {"lightning": ("lightning.pytorch", "lightning.fabric")} | dict.fromkeys(
+    ["pytorch_lightning", "lightning_fabric"], ("pytorch_lightning", "lightning_fabric")
+)
+PREFIXES = tuple(f"{name}." for name in _WITH_FABRIC)  # of the names of their modules
+_STRATEGIES = {
+    "lightning.pytorch.Trainer": "lightning_ddpx.DDPXStrategy",
+    "pytorch_lightning.Trainer": "lightning_ddpx.pytorch_lightning.DDPXStrategy",
+    "lightning.fabric.Fabric": "lightning_ddpx.fabric.DDPXStrategy",
+}
+
+
+def package_of(owner: Any) -> Any:
+    """`pytorch_lightning` for an object of one of its classes, and otherwise `lightning.pytorch`."""
+    return sys.modules.get(_names(owner.__class__)[0], lightning.pytorch)
+
+
+def fabric_of(owner: Any) -> Any:
+    """The copy of Fabric on which that package stands."""
+    return sys.modules[_names(owner.__class__)[1]]
+
+
+def loaded_packages() -> list[Any]:
+    return [sys.modules[name] for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
+
+
+def loaded_fabrics() -> list[Any]:
+    return [sys.modules[name] for name in ("lightning.fabric", "lightning_fabric") if name in sys.modules]
+
+
+def is_overridden(hook: str, owner: object) -> bool:
+    """For a module or a callback."""
+    return package_of(owner).utilities.model_helpers.is_overridden(hook, owner)
+
+
+def sigterm_class(owner: object) -> type[SystemExit]:
+    return package_of(owner).utilities.exceptions.SIGTERMException
+
+
+def describe_strategy(user: str) -> str:
+    """A `repr`. It is all of ours that a Trainer or a Fabric prints when it refuses another one's strategy."""
+    others = "; ".join(f"{name} takes {strategy}" for name, strategy in _STRATEGIES.items() if name != user)
+    return f"<DDPXStrategy for {user} ({others})>"
+
+
+@functools.lru_cache(maxsize=256)
+def _names(kind: type) -> tuple[str, str]:
+    homes = (base.__module__.partition(".")[0] for base in kind.__mro__)
+    return _WITH_FABRIC[next((home for home in homes if home in _WITH_FABRIC), "lightning")]

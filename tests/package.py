@@ -1,0 +1,36 @@
+"""The one of Lightning's two packages on which the Trainer's tests run. `pytest --package` chooses it."""
+
+import importlib
+import os
+
+import lightning_ddpx
+from tests.programs import PACKAGE
+
+NAME = os.environ.get(PACKAGE, "lightning.pytorch")
+L = importlib.import_module(NAME)
+fabric = importlib.import_module("lightning.fabric" if NAME == "lightning.pytorch" else "lightning_fabric")
+ours = lightning_ddpx if NAME == "lightning.pytorch" else lightning_ddpx.pytorch_lightning
+
+ContrastiveModule = ours.ContrastiveModule
+DDPXStrategy = ours.DDPXStrategy
+StepProfiler = ours.StepProfiler
+
+BasePredictionWriter = L.callbacks.BasePredictionWriter
+Callback = L.Callback
+Checkpoint = L.callbacks.Checkpoint
+CombinedLoader = L.utilities.CombinedLoader
+DDPStrategy = L.strategies.DDPStrategy
+DistributedSamplerWrapper = fabric.utilities.distributed.DistributedSamplerWrapper
+EarlyStopping = L.callbacks.EarlyStopping
+LambdaCallback = L.callbacks.LambdaCallback
+MixedPrecision = L.plugins.MixedPrecision
+ModelCheckpoint = L.callbacks.ModelCheckpoint
+ModelPruning = L.callbacks.ModelPruning
+OnExceptionCheckpoint = L.callbacks.OnExceptionCheckpoint
+Precision = L.plugins.Precision
+SIGTERMException = L.utilities.exceptions.SIGTERMException
+SLURMEnvironment = fabric.plugins.environments.SLURMEnvironment
+StochasticWeightAveraging = L.callbacks.StochasticWeightAveraging
+Tuner = L.tuner.Tuner
+WeightAveraging = L.callbacks.WeightAveraging
+seed_everything = L.seed_everything
