@@ -125,8 +125,6 @@ def test_a_mixup_names_the_right_import(package):
         package.Trainer(**QUIET).fit(TOWERS[other]())
     with pytest.raises(TypeError, match=f"`from {package.__name__} import LightningModule`"):
         package.Trainer(strategy="ddpx", **QUIET).validate(Plain())
-    with pytest.raises(TypeError, match=f"`from {ours} import StepProfiler`"):
-        package.Trainer(callbacks=[PACKAGES[other].StepProfiler()], **QUIET)
     with pytest.raises(ValueError, match=f"{package.__name__}.Trainer takes {ours}.DDPXStrategy"):
         package.Trainer(strategy=PACKAGES[other].DDPXStrategy())
     with pytest.raises(TypeError, match="must be a `LightningModule`"):

@@ -1,21 +1,78 @@
-"""Checks the strategy's arguments, and maps those of `DDPStrategy` to ours."""
+"""Checks the strategies' arguments, and maps those of `DDPStrategy` to ours."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from numbers import Real
 from typing import Any
 
+import torch
+from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState
 
 from lightning_ddpx.comm.groups import check_backend
 from lightning_ddpx.comm.team import DEFAULT_TIMEOUT_SECONDS
-from lightning_ddpx.sync.plan import bucket_bytes
+from lightning_ddpx.sync import arguments
+from lightning_ddpx.sync.arguments import check_flag
+from lightning_ddpx.sync.comm_hook import check_hook
+from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync
 
-DEFAULT_BUCKET_SIZE_MB = 25
-# Any graph works, nothing is cached about it, and gradients are always stored once.
-NEEDLESS = ("find_unused_parameters", "static_graph", "gradient_as_bucket_view")
+# Added to torch's timeout. Ranks take seconds to start, and our own should come first, since its message says more.
+START_SECONDS = 30
 _NAMES = {"ddpx": "popen", "ddpx_spawn": "spawn", "ddpx_fork": "fork", "ddpx_notebook": "fork"}
+
+
+class Options:
+    """The settings that the Trainer's strategy and Fabric's have in common. Users may change them before a run."""
+
+    def choose_sync(
+        self,
+        bucket_size_mb: float,
+        broadcast_buffers: bool | None,
+        grad_sync: str,
+        shard_optimizer: bool,
+        torchs: Mapping[str, Any],
+    ) -> None:
+        self._torchs = arguments.resolve("DDPXStrategy", bucket_size_mb, broadcast_buffers, torchs)
+        check_grad_sync(grad_sync)
+        self.bucket_size_mb, self.broadcast_buffers = self._torchs.bucket_size_mb, self._torchs.broadcast_buffers
+        self.grad_sync = grad_sync
+        self.shard_optimizer = check_sharding(shard_optimizer, grad_sync)
+
+    def choose_run(
+        self, backend: str, torchs_backend: str | None, timeout: Any, check_every: int | None, uneven: str
+    ) -> None:
+        self.backend = resolve_backend(backend, torchs_backend)
+        self.timeout = resolve_timeout(timeout)
+        self.check_replicas_every_n_steps = check_interval("check_replicas_every_n_steps", check_every)
+        self.uneven = check_uneven(uneven)
+        self.resolved_backend: str | None = None  # known once a run has begun
+
+
+def wrap(module: nn.Module, chosen: Options, device_ids: Sequence[torch.device] = ()) -> DistributedDataParallel:
+    torchs = chosen._torchs
+    return DistributedDataParallel(
+        module,
+        device_ids,
+        broadcast_buffers=chosen.broadcast_buffers,
+        bucket_size_mb=chosen.bucket_size_mb,
+        grad_sync=chosen.grad_sync,
+        backend=chosen.backend,
+        forward_sync_buffers=None if torchs.forward_sync_buffers is None else chosen.broadcast_buffers,
+        init_sync=torchs.init_sync,
+        output_device=torchs.output_device,
+    )
+
+
+def common_to_ranks(chosen: Options) -> dict[str, Any]:
+    """The settings that must be the same on all. The team compares the backend."""
+    names = "bucket_size_mb", "broadcast_buffers", "shard_optimizer", "check_replicas_every_n_steps", "uneven"
+    return {name: getattr(chosen, name) for name in names}
+
+
+def interval_of_checks(chosen: Options) -> int | None:
+    may_drift = chosen.grad_sync == "no_sync" and not chosen.check_replicas_every_n_steps
+    return None if may_drift else chosen.check_replicas_every_n_steps
 
 
 def register_names(registry: Any, build: Callable[..., Any]) -> None:
@@ -41,12 +98,8 @@ def torch_backend(backend: str) -> str | None:
     return {"auto": None, "shm": "gloo"}.get(backend, backend)
 
 
-def resolve_bucket_size(bucket_size_mb: float, bucket_cap_mb: float | None) -> float:
-    if bucket_cap_mb is not None and bucket_size_mb not in (DEFAULT_BUCKET_SIZE_MB, bucket_cap_mb):
-        raise ValueError(f"bucket_size_mb={bucket_size_mb} contradicts bucket_cap_mb={bucket_cap_mb}. Give one.")
-    size = bucket_size_mb if bucket_cap_mb is None else bucket_cap_mb
-    bucket_bytes(size)
-    return size
+def torch_timeout(seconds: float) -> timedelta:
+    return timedelta(seconds=seconds + START_SECONDS)
 
 
 def resolve_timeout(timeout: float | timedelta | None) -> float:
@@ -58,12 +111,6 @@ def check_duration(name: str, value: float | timedelta) -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, Real) or not 0 < seconds < math.inf:
         raise ValueError(f"{name} must be a positive number of seconds or a timedelta, not {value!r}.")
     return float(seconds)
-
-
-def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r}.")
-    return value
 
 
 def check_sharding(shard_optimizer: Any, grad_sync: str) -> bool:
@@ -92,15 +139,10 @@ def check_comm_hook(hook: Any, state: Any, wrapper: Any, averaging_period: int |
         raise ValueError("ddp_comm_state and ddp_comm_wrapper have no effect without ddp_comm_hook.")
     if hook is not None and not callable(hook):
         raise ValueError(f"ddp_comm_hook must be a function, not {hook!r}.")
+    if hook is not None and wrapper is None:
+        check_hook(hook)
     if hook is not None and grad_sync == "no_sync":
         raise ValueError("ddp_comm_hook would never run with grad_sync='no_sync'.")
-
-
-def check_others(options: dict[str, Any]) -> None:
-    if unknown := [name for name in options if name not in NEEDLESS]:
-        raise TypeError(f"DDPXStrategy does not support the argument {', '.join(unknown)}.")
-    for name, value in options.items():
-        check_flag(name, value)
 
 
 def check_start_method(method: str) -> None:

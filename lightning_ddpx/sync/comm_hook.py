@@ -1,9 +1,11 @@
 """Runs torch's DDP communication hooks, such as fp16 compression and PowerSGD, on our buckets."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from lightning_ddpx.comm.foreign import unwatched
@@ -11,8 +13,29 @@ from lightning_ddpx.comm.transports.base import Wait
 from lightning_ddpx.sync.bucket import Bucket
 
 
+def check_hook(hook: Any) -> None:
+    """As torch does, but annotations that are still strings, and another name for the bucket, are let through."""
+    if not callable(hook):
+        raise TypeError(f"Communication hook must be callable, but it is {hook!r}.")
+    signature = inspect.signature(hook)
+    try:
+        signature.bind("state", "bucket")
+    except TypeError as error:
+        raise TypeError(f"Communication hook must take (state, bucket), but it takes {signature}.") from error
+    bucket = signature.parameters.get("bucket")
+    if bucket is not None and not _fits(bucket.annotation, dist.GradBucket):
+        raise ValueError("Communication hook: bucket annotation should be dist.GradBucket.")
+    if not _fits(signature.return_annotation, torch.futures.Future[Tensor]):
+        raise ValueError("Communication hook: return annotation should be torch.futures.Future[torch.Tensor].")
+
+
+def _fits(annotation: Any, wanted: Any) -> bool:
+    return isinstance(annotation, str) or annotation in (inspect.Signature.empty, wanted)
+
+
 class CommHook:
     def __init__(self, state: Any, hook: Callable[[Any, Any], torch.futures.Future]) -> None:
+        check_hook(hook)
         self._state, self._hook = state, hook
         self._wait_for_previous: Wait = lambda: None
 

@@ -1,6 +1,7 @@
 """Checks that the ranks hold the same settings and model, and the same values in it."""
 
 import hashlib
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from operator import itemgetter, methodcaller
@@ -59,12 +60,21 @@ def check_same_settings(team: Team, settings: Mapping[str, Any], what: str, advi
 
 def check_identical(team: Team, sums: Mapping[str, int], advice: str) -> None:
     """Raise on every rank, naming the first parameter whose bits differ between ranks."""
+    if difference := _first_unlike(team, sums):
+        raise RankError(f"The replicas have drifted apart: {difference}. {advice}")
+
+
+def warn_unless_identical(team: Team, sums: Mapping[str, int], advice: str) -> None:
+    if (difference := _first_unlike(team, sums)) and team.rank == 0:
+        warnings.warn(f"The replicas are not the same: {difference}. {advice}", stacklevel=2)
+
+
+def _first_unlike(team: Team, sums: Mapping[str, int]) -> str | None:
     everyones = team.exchange(_CHECKSUMS, dict(sums)).facts
     for name in dict.fromkeys(name for theirs in everyones.values() for name in theirs):
         if difference := first_difference(everyones, key=methodcaller("get", name)):
-            raise RankError(
-                f"The replicas have drifted apart: {name} on rank {difference.rank} differs from rank 0's. {advice}"
-            )
+            return f"{name} on rank {difference.rank} differs from rank 0's"
+    return None
 
 
 def checksums_of(parameters: Mapping[str, Tensor]) -> dict[str, int]:

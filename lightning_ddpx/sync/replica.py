@@ -17,7 +17,7 @@ from lightning_ddpx.comm.collectives import copy_from
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sync.buffers import SharedBuffers
 from lightning_ddpx.sync.comm_hook import CommHook
-from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
+from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors, checksums_of, warn_unless_identical
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, tables_in
 from lightning_ddpx.sync.plan import bucket_bytes
 from lightning_ddpx.sync.reducer import Reducer
@@ -28,6 +28,7 @@ log = logging.getLogger("lightning_ddpx")
 
 _SYNCS_BEFORE_NAMING_UNUSED = 100
 _MOST_NAMES = 20
+_NOT_COPIED = "With init_sync=False they stay so, and the ranks train different models."
 _OPEN: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 _KEPT: list["Replica"] = []  # those of the open runs, innermost last
 
@@ -44,6 +45,8 @@ class Replica:
         bucket_size_mb: float = 25,
         grad_sync: GradSyncStrategy | str = "auto",
         backend: str = "auto",
+        init_sync: bool = True,
+        init_sync_buffers: bool = True,
     ) -> None:
         self.module, self.team = module, team
         self.broadcast_buffers, self.bucket_size_mb = broadcast_buffers, bucket_size_mb
@@ -63,11 +66,13 @@ class Replica:
         self.reducer: Reducer | None = None
         self._comm_hook: CommHook | None = None
         self._leaf_hooks = contextlib.ExitStack()
-        self._buffers: SharedBuffers | None = None  # if they are broadcast
+        self._shared_buffers: SharedBuffers | None = None
+        self.backwards = 0  # how many have begun
         self._syncs = 0
+        self._scale = 1.0
         self._has_named_unused = False
         if self.has_peers:
-            self._join_peers()
+            self._join_peers(init_sync, init_sync and init_sync_buffers)
 
     # Setting up
 
@@ -87,7 +92,7 @@ class Replica:
         before = self._is_paused
         self._pause(True)
         try:
-            with self.no_sync():
+            with self.syncing(False):
                 yield
         finally:
             self._pause(before)
@@ -138,7 +143,7 @@ class Replica:
         """Leaves a plain module. Involves no other rank."""
         self.name_unused()
         self._detach()
-        self.has_peers, self._buffers = False, None
+        self.has_peers, self._shared_buffers = False, None
         _OPEN.discard(self)
 
     # A step
@@ -149,13 +154,13 @@ class Replica:
             self.team.let_overlap(self.reducer)
 
     @torch.compiler.disable
-    def before_forward(self) -> None:
+    def before_forward(self, is_training: bool) -> None:
         if in_backward():  # recomputed by activation checkpointing
             return
         if self.reducer is not None:
             self.reducer.expect_backward()
         self._follow_changes()
-        if self.is_syncing and self.module.training and self._buffers is not None:
+        if self.is_syncing and is_training and self._buffers is not None:
             self._buffers.share_before_forward()
 
     def forward(self, args: Any, kwargs: Any) -> Any:
@@ -187,8 +192,8 @@ class Replica:
                 self._leaf_hooks.callback(handle.remove)
 
     @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        before, self.is_syncing = self.is_syncing, False
+    def syncing(self, is_syncing: bool) -> Iterator[None]:
+        before, self.is_syncing = self.is_syncing, is_syncing
         try:
             yield
         finally:
@@ -197,6 +202,9 @@ class Replica:
     def address_gradients_to(self, owners: Mapping[int, int] | None) -> None:
         if self.reducer is not None:
             self.reducer.address_to(owners)
+
+    def scale_means(self, scale: float) -> None:
+        self._scale = scale
 
     def take_buffers_from(self, rank: int) -> None:
         """At the next `share_buffers`."""
@@ -228,11 +236,16 @@ class Replica:
                 listed += f" and {len(names) - _MOST_NAMES} more"
             log.warning(f"Unused parameters: no rank had a gradient for {listed} in the first {self._syncs} steps.")
 
+    @property
+    def _buffers(self) -> SharedBuffers | None:
+        return self._shared_buffers if self.broadcast_buffers else None
+
     def _join_backward(self, _: Tensor) -> None:
         if self.reducer is not None:
             self.reducer.join_backward()
 
     def _backward_started(self) -> None:
+        self.backwards += 1
         if self.is_syncing and self.reducer is not None:
             self.reducer.start_backward()
 
@@ -250,6 +263,10 @@ class Replica:
         self.reducer.finish()
         if self._follow_changes():  # a parameter that this very forward made
             self.reducer.finish()
+        if self._scale != 1:
+            for parameter in self._inventory.parameters.values():
+                if parameter.grad is not None:
+                    parameter.grad.detach().mul_(self._scale)
         self._syncs += 1
         if self._syncs == _SYNCS_BEFORE_NAMING_UNUSED:
             self.name_unused()
@@ -271,23 +288,28 @@ class Replica:
     def _take_inventory(self) -> Inventory:
         return Inventory(self.module, without=() if self._keeper is None else set(self._keeper._inventory.ids))
 
-    def _join_peers(self) -> None:
+    def _join_peers(self, copies_parameters: bool, copies_buffers: bool) -> None:
         if self.team.size != self.team.world.size and tables_in(self.module):
             raise ValueError("A DistEmbedding is split between all ranks, so process_group must hold them all.")
         settings = {
             "bucket_size_mb": float(self.bucket_size_mb),
             "broadcast_buffers": bool(self.broadcast_buffers),
             "grad_sync": self.grad_sync.value,
+            "init_sync": copies_parameters,
+            "copying buffers at the start": copies_buffers,
         }
         check_same_settings(self.team, settings, "wrappers")
         self.team.control.forget_routine()
         self.refuse_steps_in_backward()
         shard_tables(self.module)
         self._close_older_replicas()
-        self._attach(new=list(self._inventory.parameters.values()))
-        if self.broadcast_buffers:
-            self._buffers = SharedBuffers(self.team, lambda: self._inventory.buffers())
-            self._buffers.share(even_if_none=True)
+        parameters = self._inventory.parameters
+        self._attach(new=list(parameters.values()) if copies_parameters else [])
+        if not copies_parameters:
+            warn_unless_identical(self.team, checksums_of(parameters), _NOT_COPIED)
+        self._shared_buffers = SharedBuffers(self.team, lambda: self._inventory.buffers())
+        if copies_buffers:
+            self._shared_buffers.share(even_if_none=True)
 
     def _close_older_replicas(self) -> None:
         """One that was dropped but not closed would go on syncing until each rank happened to collect it."""

@@ -7,11 +7,15 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.algorithms.join import Join, Joinable, JoinHook
+from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_ddpx._torch import tree_map_only
 from lightning_ddpx.comm.groups import check_backend, connect
+from lightning_ddpx.sync import arguments
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.inventory import Inventory
+from lightning_ddpx.sync.join import Shadow
 from lightning_ddpx.sync.replica import Replica
 from lightning_ddpx.sync.synchronizer import GradSyncStrategy
 
@@ -22,40 +26,56 @@ def check_grad_sync(grad_sync: str) -> None:
         raise ValueError(f"grad_sync must be one of {', '.join(choices)}, not {grad_sync!r}.")
 
 
-class DistributedDataParallel(nn.Module):
+class DistributedDataParallel(nn.Module, Joinable):
     """Makes every backward through `module` end with each gradient averaged over the ranks.
 
     All ranks build it together, and start from rank 0's parameters. Any graph works without a flag, even one that
     differs between ranks or steps. With `broadcast_buffers`, buffers are copied from rank 0 now and before each
     training forward that is not under `no_sync`; without, each rank keeps its own.
+
+    It takes all other arguments of torch's wrapper by name.
     """
+
+    # For code that asks torch's wrapper how it behaves.
+    find_unused_parameters = True
+    static_graph = False
 
     def __init__(
         self,
         module: nn.Module,
         device_ids: Sequence[int | torch.device] | None = None,
         process_group: dist.ProcessGroup | None = None,
-        broadcast_buffers: bool = True,
+        broadcast_buffers: bool | None = True,
         *,
         bucket_size_mb: float = 25,
         grad_sync: GradSyncStrategy | str = "auto",
         backend: str = "auto",
+        device_mesh: DeviceMesh | None = None,
+        **torchs: Any,
     ) -> None:
         super().__init__()
+        Joinable.__init__(self)
+        if isinstance(broadcast_buffers, int):  # such as 0 from a command line
+            broadcast_buffers = bool(broadcast_buffers)
+        chosen = arguments.resolve(type(self).__name__, bucket_size_mb, broadcast_buffers, torchs)
         self.module = module
         self.training = module.training
-        device = Inventory(module).device
+        device = self.device
+        _check_output_device(chosen.output_device, device)
         self._input_device = _input_device(device_ids, device)
         check_grad_sync(grad_sync)
         check_backend(backend, device)
-        self._group = process_group
+        self._group = _group_of(process_group, device_mesh)
+        self._shadow: Shadow | None = None
         self._replica = Replica(
             module,
-            connect(process_group, backend),
-            broadcast_buffers=broadcast_buffers,
-            bucket_size_mb=bucket_size_mb,
+            connect(self._group, backend),
+            broadcast_buffers=chosen.broadcast_buffers,
+            bucket_size_mb=chosen.bucket_size_mb,
             grad_sync=grad_sync,
             backend=backend,
+            init_sync=chosen.init_sync,
+            init_sync_buffers=chosen.broadcast_buffers or chosen.forward_sync_buffers is not None,
         )
         self.backend = self._replica.backend
 
@@ -72,17 +92,64 @@ class DistributedDataParallel(nn.Module):
     def broadcast_buffers(self, value: bool) -> None:
         self._replica.broadcast_buffers = value
 
+    forward_sync_buffers = broadcast_buffers
+
+    @property
+    def require_backward_grad_sync(self) -> bool:
+        """While it is False, backward passes accumulate locally, as under `no_sync`."""
+        return self._replica.is_syncing
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, value: bool) -> None:
+        self._replica.is_syncing = bool(value)
+
+    @property
+    def device(self) -> torch.device:
+        return Inventory(self.module).device
+
+    @property
+    def device_ids(self) -> list[int] | None:
+        return None if self._input_device is None else [self._input_device.index]
+
+    @property
+    def output_device(self) -> int | None:
+        return None if self._input_device is None else self._input_device.index
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if self._input_device is not None:
             args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(self._input_device), (args, kwargs))
         if not (self._replica.has_peers and torch.is_grad_enabled()):
             return self.module(*args, **kwargs)
-        self._replica.before_forward()
+        if self._shadow is not None and not self._shadow.is_over:
+            self._shadow.before_forward(self)
+        self._replica.before_forward(self.module.training)
         return self._replica.after_forward(self._replica.forward(args, kwargs))
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Backward passes in here accumulate locally. The next one outside averages all that has built up."""
-        return self._replica.no_sync()
+        return self._replica.syncing(False)
+
+    def join(
+        self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
+    ) -> contextlib.AbstractContextManager[None]:
+        """Around a loop in which the ranks have different numbers of inputs, as in torch."""
+        if not (enable and self._replica.has_peers):
+            return contextlib.nullcontext()
+        return Join(
+            [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
+        )
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        self._shadow = Shadow(self._replica, kwargs.get("divide_by_initial_world_size", True))
+        return self._shadow
+
+    @property
+    def join_device(self) -> torch.device:
+        return self.device
+
+    @property
+    def join_process_group(self) -> Any:
+        return self.process_group
 
     def register_comm_hook(self, state: Any, hook: Callable[[Any, Any], torch.futures.Future]) -> None:
         """Average buckets with one of torch's DDP communication hooks, over torch.distributed."""
@@ -102,6 +169,23 @@ class DistributedDataParallel(nn.Module):
 def replica_of(wrapper: DistributedDataParallel) -> Replica:
     """A function, so that the wrapper's public members stay few."""
     return wrapper._replica
+
+
+def _group_of(group: Any, mesh: DeviceMesh | None) -> dist.ProcessGroup | None:
+    if isinstance(group, torch.device | str) or (isinstance(group, int) and group >= 0):
+        raise TypeError(f"The third argument is process_group, not {group!r}. Pass output_device by name.")
+    if mesh is None:
+        return group
+    if group is not None or mesh.ndim != 1:
+        raise ValueError("device_mesh must have one dimension, and takes the place of process_group.")
+    return mesh.get_group()
+
+
+def _check_output_device(named: int | str | torch.device | None, device: torch.device) -> None:
+    if named is None or (named == 0 and device.type == "cpu"):  # torch takes that for None
+        return
+    if (torch.device(device.type, named) if isinstance(named, int) else torch.device(named)) != device:
+        raise ValueError(f"output_device={named} is not the module's device, {device}. Move the output yourself.")
 
 
 def _input_device(device_ids: Sequence[int | torch.device] | None, device: torch.device) -> torch.device | None:

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_ddpx._torchmetrics import set_update_count
 from lightning_ddpx.comm.groups import working_alone
@@ -42,7 +42,7 @@ class ContrastiveHooks(GatherMixin, _Module):
         self,
         loss: nn.Module | None = None,
         optimizer: Callable[[Iterable[nn.Parameter]], Optimizer] | None = None,
-        scheduler: Callable[[Optimizer], Any] | None = None,
+        scheduler: Callable[[Optimizer], LRScheduler] | None = None,
         micro_batch_size: int | None = None,
     ) -> None:
         super().__init__()

@@ -39,9 +39,9 @@ def loaded_fabrics() -> list[Any]:
     return [sys.modules[name] for name in ("lightning.fabric", "lightning_fabric") if name in sys.modules]
 
 
-def is_overridden(hook: str, owner: object) -> bool:
-    """For a module or a callback."""
-    return package_of(owner).utilities.model_helpers.is_overridden(hook, owner)
+def is_overridden(hook: str, owner: object, base: str = "LightningModule") -> bool:
+    package = package_of(owner)
+    return package.utilities.model_helpers.is_overridden(hook, owner, getattr(package, base))
 
 
 def sigterm_class(owner: object) -> type[SystemExit]:

@@ -4,11 +4,9 @@ import contextlib
 import signal
 import warnings
 from collections.abc import Callable, Mapping
-from datetime import timedelta
-from functools import partial
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
@@ -24,32 +22,31 @@ from lightning_ddpx.comm.groups import (
     renew_aborted_group,
     world_team,
 )
-from lightning_ddpx.comm.team import DEFAULT_GRACE_SECONDS, Solo, Team
+from lightning_ddpx.comm.rendezvous import EarlySigterm
+from lightning_ddpx.comm.team import Solo, Team
 from lightning_ddpx.data.lengths import agree_on_length
-from lightning_ddpx.run import collectives, options, processes
+from lightning_ddpx.run import collectives, options, processes, startup
 from lightning_ddpx.run.evenness import TRAINING, Evenness, Need
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.run.workers import shielding_workers
 from lightning_ddpx.sharding.assembly import whole_tables_only_if
 from lightning_ddpx.sharding.embedding import shards_in
 from lightning_ddpx.sharding.state import whole_state
-from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync, replica_of
-from lightning_ddpx.trainer import checkpoints, runs, startup
+from lightning_ddpx.sync.wrapper import DistributedDataParallel, replica_of
+from lightning_ddpx.trainer import checkpoints, runs
+from lightning_ddpx.trainer.arguments import StrategyArguments
 from lightning_ddpx.trainer.bookmarks import add_bookmark
-from lightning_ddpx.trainer.packages import describe_strategy, package_of, sigterm_class
+from lightning_ddpx.trainer.packages import sigterm_class
 from lightning_ddpx.trainer.private.compat import running_trainer_of, trainer_of
 from lightning_ddpx.trainer.private.for_lightning import StrategyBase
-from lightning_ddpx.trainer.private.launchers import Launching
-from lightning_ddpx.trainer.private.mixups import explain_mixups
+from lightning_ddpx.trainer.private.signals import sigterm_exit
 
 _ALONE_AFTER_FAILURE = (
     "The run has failed, so until it has ended, a reduce or gather on rank {rank} gives only that rank's own values."
 )
-# Added to torch's timeout. Ranks take seconds to start, and our own should come first, since its message says more.
-_START_SECONDS = 30
 
 
-class StrategyHooks(Launching):
+class StrategyHooks(StrategyArguments):
     """Data-parallel training in which N ranks train and score what one process would.
 
     Args:
@@ -66,74 +63,12 @@ class StrategyHooks(Launching):
             and "auto" pads only for code that counts on even ranks.
         grace_period: How long the ranks get to stop after SIGTERM, in seconds or as a timedelta. Saving does not count.
 
-    The other arguments are those of `DDPStrategy`.
+    The other arguments are those of `DDPStrategy` and of torch's wrapper.
     """
 
     strategy_name = "ddpx"
 
-    def __init__(
-        self,
-        backend: str = "auto",
-        bucket_size_mb: float = options.DEFAULT_BUCKET_SIZE_MB,
-        broadcast_buffers: bool = True,
-        grad_sync: str = "auto",
-        shard_optimizer: bool = False,
-        timeout: float | timedelta | None = 1800,
-        *,
-        check_replicas_every_n_steps: int | None = 0,
-        uneven: Literal["auto", "exact", "pad"] = "auto",
-        grace_period: float | timedelta = DEFAULT_GRACE_SECONDS,
-        start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
-        process_group_backend: str | None = None,
-        bucket_cap_mb: float | None = None,
-        ddp_comm_hook: Callable | None = None,
-        ddp_comm_state: object | None = None,
-        ddp_comm_wrapper: Callable | None = None,
-        model_averaging_period: int | None = None,
-        accelerator: Any = None,
-        parallel_devices: list[torch.device] | None = None,
-        cluster_environment: Any = None,
-        checkpoint_io: Any = None,
-        precision_plugin: Any = None,
-        **needless: bool,
-    ) -> None:
-        explain_mixups()
-        options.check_others(needless)
-        options.check_start_method(start_method)
-        options.check_comm_hook(ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper, model_averaging_period, grad_sync)
-        check_grad_sync(grad_sync)
-        self.backend = options.resolve_backend(backend, process_group_backend)
-        self.bucket_size_mb = options.resolve_bucket_size(bucket_size_mb, bucket_cap_mb)
-        self.broadcast_buffers = options.check_flag("broadcast_buffers", broadcast_buffers)
-        self.grad_sync = grad_sync
-        self.shard_optimizer = options.check_sharding(shard_optimizer, grad_sync)
-        self.timeout = options.resolve_timeout(timeout)
-        self.check_replicas_every_n_steps = options.check_interval(
-            "check_replicas_every_n_steps", check_replicas_every_n_steps
-        )
-        self.uneven = options.check_uneven(uneven)
-        self.grace_period = options.check_duration("grace_period", grace_period)
-        self.resolved_backend: str | None = None  # known once a run has begun
-        self._comm_hook = ddp_comm_hook, ddp_comm_state, ddp_comm_wrapper
-        self._need_in_training = Need.NOTHING  # in the last fit
-        self._runs: list[runs.Run] = []  # more than one if a hook has started this Trainer again
-        super().__init__(
-            accelerator=accelerator,
-            parallel_devices=parallel_devices,
-            cluster_environment=cluster_environment,
-            checkpoint_io=checkpoint_io,
-            precision_plugin=precision_plugin,
-            process_group_backend=options.torch_backend(self.backend),
-            timeout=timedelta(seconds=self.timeout + _START_SECONDS),
-            start_method=start_method,
-        )
-
-    @classmethod
-    def register_strategies(cls, strategy_registry: Any) -> None:
-        options.register_names(strategy_registry, cls)
-
-    def __repr__(self) -> str:
-        return describe_strategy(f"{package_of(self).__name__}.Trainer")
+    _need_in_training = Need.NOTHING  # in the last fit
 
     def validate_devices(self) -> None:
         """Raise if the backend does not fit the Trainer's devices. Works before any rank has started."""
@@ -151,7 +86,7 @@ class StrategyHooks(Launching):
         close_destroyed_teams()
         self.set_world_ranks()
         if self.world_size > 1 and not dist.is_initialized():
-            startup.meet(self, self.timeout + _START_SECONDS)
+            self._meet()
         super().setup_distributed()
 
     def setup_environment(self) -> None:
@@ -168,7 +103,7 @@ class StrategyHooks(Launching):
             run.open(self.backend, self.timeout, self.uneven, self.grace_period)
             if run.task != TrainerFn.FITTING:
                 run.evenness.recall({TRAINING: self._need_in_training})
-            run.compare_settings(self._settings)
+            run.compare_settings(options.common_to_ranks(self) | self._hook_settings)
             run.take_over(self.shard_optimizer)
             run.enter_context(shielding_workers(self.requeue_signal))
         self.resolved_backend = team.transport(self.root_device, self.backend).name
@@ -180,16 +115,11 @@ class StrategyHooks(Launching):
         with runs.sparing_tables(self._module, everything=self.world_size == 1), checkpoints.sparing_table_state(self):
             super().setup(trainer)
         if self._runs and isinstance(self.model, DistributedDataParallel):
-            self._runs[-1].start_fit(replica_of(self.model), self.shard_optimizer, self._check_interval)
+            check_every = partial(options.interval_of_checks, self)
+            self._runs[-1].start_fit(replica_of(self.model), self.shard_optimizer, check_every)
 
     def configure_ddp(self) -> None:
-        self.model = wrapper = DistributedDataParallel(
-            self._module,
-            broadcast_buffers=self.broadcast_buffers,
-            bucket_size_mb=self.bucket_size_mb,
-            grad_sync=self.grad_sync,
-            backend=self.backend,
-        )
+        self.model = wrapper = options.wrap(self._module, self)
         hook, state, hook_wrapper = self._comm_hook
         if hook is not None:
             wrapper.register_comm_hook(state, hook_wrapper(hook) if hook_wrapper else hook)
@@ -323,6 +253,11 @@ class StrategyHooks(Launching):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         return collectives.all_gather(self._team(group, for_values=True), tensor, sync_grads, self._evenness)
 
+    @cached_property
+    def _runs(self) -> list[runs.Run]:
+        """More than one if a hook has started this Trainer again."""
+        return []
+
     @property
     def _module(self) -> Any:
         return self.lightning_module
@@ -334,13 +269,6 @@ class StrategyHooks(Launching):
     @property
     def _evenness(self) -> Evenness:
         return self._runs[-1].evenness if self._runs else Evenness.of_last_run()
-
-    @property
-    def _settings(self) -> dict[str, Any]:
-        """Those that must be the same on all ranks. The team compares the backend."""
-        names = "bucket_size_mb", "broadcast_buffers", "shard_optimizer", "check_replicas_every_n_steps", "uneven"
-        hook, _, wrapper = (getattr(one, "__name__", type(one).__name__) for one in self._comm_hook)
-        return {name: getattr(self, name) for name in names} | {"ddp_comm_hook": hook, "ddp_comm_wrapper": wrapper}
 
     @property
     def _ranks(self) -> Team:
@@ -355,13 +283,18 @@ class StrategyHooks(Launching):
         trainer = trainer_of(self.lightning_module)
         return trainer is not None and trainer.interrupted
 
+    def _meet(self) -> None:
+        try:
+            startup.meet(self)
+        except BaseException as error:
+            self.withhold_checkpoints(running_trainer_of(self.lightning_module))
+            if isinstance(error, EarlySigterm):
+                raise sigterm_exit(self) from None
+            raise
+
     def _attend_to_signals_alone(self) -> None:
         if self._runs:
             self._runs[-1].attend_to_signals_alone()
-
-    def _check_interval(self) -> int | None:
-        may_drift = self.grad_sync == "no_sync" and not self.check_replicas_every_n_steps
-        return None if may_drift else self.check_replicas_every_n_steps
 
     def _team(self, group: Any = None, for_values: bool = False) -> Team:
         """While a failed run winds up, the other ranks may be anywhere, and waiting for them would hide the cause."""

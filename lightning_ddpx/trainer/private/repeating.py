@@ -36,7 +36,7 @@ def changed_since(before: Attributes) -> list[tuple[object, str]]:
 @contextlib.contextmanager
 def undoing_changes(trainer: Trainer, checkpoint: dict[str, Any], loaded: list[tuple[object, str]]) -> Iterator[None]:
     """`loaded` are the attributes that the checkpoint has set. What the script has done since the loading stays."""
-    callbacks = [one for one in trainer.callbacks if is_overridden(_HOOK, one)]  # type: ignore[attr-defined]
+    callbacks = [one for one in trainer.callbacks if is_overridden(_HOOK, one, "Callback")]  # type: ignore[attr-defined]
     callbacks = [one for one in callbacks if not isinstance(one, package_of(trainer).callbacks.ProgressBar)]
     if not callbacks and not is_overridden(_HOOK, trainer.lightning_module):
         yield

@@ -2,9 +2,11 @@
 
 import contextlib
 import signal
+import subprocess
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
+import torch
 import torch.distributed as dist
 
 from lightning_ddpx.comm.addresses import interface_for_default_group
@@ -15,17 +17,42 @@ from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.watchdog.lifelines import silence_within
 from lightning_ddpx.comm.watchdog.monitor import STORE_IS_GONE
 from lightning_ddpx.run import processes
-from lightning_ddpx.trainer.private.compat import running_trainer_of
-from lightning_ddpx.trainer.private.signals import sigterm_exit
-
-if TYPE_CHECKING:
-    from lightning_ddpx.trainer.strategy import StrategyHooks
+from lightning_ddpx.run.options import START_SECONDS
 
 _MET: Call[bool] = Call("the end of the rendezvous", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 
 
-def meet(strategy: "StrategyHooks", timeout: float) -> None:
-    """Make torch's default group, and connect its team."""
+class Starting(Protocol):
+    """A strategy."""
+
+    backend: str
+    timeout: float
+    grace_period: float
+    cluster_environment: Any
+
+    @property
+    def global_rank(self) -> int: ...
+
+    @property
+    def local_rank(self) -> int: ...
+
+    @property
+    def world_size(self) -> int: ...
+
+    @property
+    def num_nodes(self) -> int: ...
+
+    @property
+    def root_device(self) -> torch.device: ...
+
+    def scripts_launched_here(self) -> dict[int, subprocess.Popen]: ...
+
+    def make_default_group(self, store: dist.Store) -> None: ...
+
+
+def meet(strategy: Starting) -> None:
+    """Make torch's default group, and connect its team. Raises `EarlySigterm` on all ranks if one has received it."""
+    timeout = strategy.timeout + START_SECONDS
     children = strategy.scripts_launched_here()
     find_fault = processes.watch_relatives(strategy.global_rank - strategy.local_rank, children)
     silent_seconds = silence_within(strategy.grace_period)
@@ -33,19 +60,16 @@ def meet(strategy: "StrategyHooks", timeout: float) -> None:
     try:
         with processes.handling_sigterm(partial(setattr, rendezvous, "has_sigterm", True)):
             _connect(strategy, rendezvous)
-    except BaseException as error:
+    except BaseException:
         for child in children.values():  # those that are still loading the script have heard of nothing
             child.terminate()
-        strategy.withhold_checkpoints(running_trainer_of(strategy.lightning_module))
-        if isinstance(error, EarlySigterm):
-            raise sigterm_exit(strategy) from None
         raise
     if rendezvous.has_sigterm:  # too late for the vote
         signal.raise_signal(signal.SIGTERM)
 
 
-def _connect(strategy: "StrategyHooks", rendezvous: Rendezvous) -> None:
-    cluster: Any = strategy.cluster_environment
+def _connect(strategy: Starting, rendezvous: Rendezvous) -> None:
+    cluster = strategy.cluster_environment
     try:
         _make_group(strategy, rendezvous.gather(cluster.main_address, cluster.main_port))
         team = world_team()
@@ -60,8 +84,8 @@ def _connect(strategy: "StrategyHooks", rendezvous: Rendezvous) -> None:
         raise EarlySigterm
 
 
-def _make_group(strategy: "StrategyHooks", store: dist.Store) -> None:
-    uses_gloo = strategy.process_group_backend == "gloo" or strategy.root_device.type == "cpu"
+def _make_group(strategy: Starting, store: dist.Store) -> None:
+    uses_gloo = strategy.backend == "gloo" or strategy.root_device.type == "cpu"
     try:
         with contextlib.ExitStack() as undo:
             if strategy.num_nodes > 1 and uses_gloo:
