@@ -84,9 +84,18 @@ class TensorCall:
         self.name, self._finish, self._ragged = name, idle, ragged
         self._call = Call(name, filler=filler, idle=StandIn(self._stand_in), facts=Spec, repeats=repeats)
 
-    def announce(self, team: Team, tensor: Any, extra: Any = None, detail: Hashable = None) -> Agreement:
-        """Raises the same error on every rank, unless all tensors fit."""
-        return self._check(team, team.exchange(self._call, self._spec_of(team, tensor, extra), detail))
+    def announce(
+        self, team: Team, tensor: Any, extra: Any = None, detail: Hashable = None, needs_grad: bool | None = None
+    ) -> Agreement:
+        """Raises the same error on every rank, unless all tensors fit.
+
+        Args:
+            needs_grad: For a call inside an autograd function's `forward`, where the tensor does not show it.
+        """
+        mine = self._spec_of(team, tensor, extra)
+        if needs_grad is not None:
+            mine = mine._replace(needs_grad=needs_grad)
+        return self._check(team, team.exchange(self._call, mine, detail))
 
     def assume(self, team: Team, tensor: Tensor, extra: Any = None, counts: Sequence[int] = ()) -> Agreement:
         """Without a round, where an earlier one has shown that every rank is active, and now has a tensor like this.

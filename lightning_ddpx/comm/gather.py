@@ -6,16 +6,20 @@ right loss and 1/W of the encoder's gradient.
 """
 
 from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from lightning_ddpx.comm.calls import Filler
 from lightning_ddpx.comm.collectives import Agreement, TensorCall, combine, gather_rows, scatter_sum
 from lightning_ddpx.comm.graph import keep_backward_on_one_thread
 from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.comm.tape import Mark
 from lightning_ddpx.comm.team import Team
 
 _GATHER = TensorCall("all_gather_with_grad", filler=Filler.LEFT_OUT, idle=gather_rows, ragged=True)
@@ -84,12 +88,71 @@ def as_rows(tensor: Tensor) -> Tensor:
     return tensor[None] if isinstance(tensor, Tensor) and tensor.dim() == 0 else tensor
 
 
+@dataclass
+class _Application:
+    """What `GatherLayer.apply` and `forward` tell each other. As arguments, each would need a result of `backward`."""
+
+    team: Team
+    needs_grad: bool  # on this rank, and after `forward` on any
+
+
+_APPLICATION: ContextVar[_Application] = ContextVar("application")
+
+
 class GatherLayer(torch.autograd.Function):
-    """`GatherLayer.apply(tensor)` is `all_gather_with_grad(tensor)`, for code written against this form."""
+    """`GatherLayer.apply(tensor, group=None)` is `all_gather_with_grad`, as an autograd function to build on.
+
+    A subclass may override `forward` and `backward`, and call these, once each, with its own `ctx`. Its `forward` may
+    take further arguments, and `group` is then passed by name.
+    """
+
+    @staticmethod
+    @torch.compiler.disable
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        """Every rank's rows, concatenated in rank order."""
+        application = _APPLICATION.get(None) or _Application(find_team(), needs_grad=True)
+        ctx.team = team = application.team
+        if team.size == 1:
+            return tensor
+        rows = as_rows(tensor)
+        agreed = _GATHER.announce(team, rows, needs_grad=application.needs_grad)
+        application.needs_grad = agreed.needs_grad
+        ctx.input_shape, ctx.collective_mark = tensor.shape, _mark(team)
+        return _Gather.forward(ctx, agreed, None, rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        """The gradient of this rank's rows, summed over the ranks."""
+        if ctx.team.size == 1:
+            return gradient
+        return _Gather.backward(ctx, gradient)[-1].reshape(ctx.input_shape)
 
     @classmethod
-    def apply(cls, tensor: Tensor, group: dist.ProcessGroup | None = None) -> Tensor:  # type: ignore[override]
-        return all_gather_with_grad(tensor, group)
+    @torch.compiler.disable
+    def apply(cls, tensor: Tensor, *others: Any, group: dist.ProcessGroup | None = None) -> Any:
+        if len(others) == 1 and group is None and cls.forward is GatherLayer.forward:
+            group, others = others[0], ()
+        team = find_team(group)
+        if team.size == 1 and cls is GatherLayer and not others:
+            return tensor
+        needs_grad = any(isinstance(one, Tensor) and one.requires_grad for one in (tensor, *others))
+        application = _Application(team, needs_grad and torch.is_grad_enabled())
+        token = _APPLICATION.set(application)
+        try:
+            result = super().apply(_as_anchor(tensor), *others)
+        finally:
+            _APPLICATION.reset(token)
+        if not application.needs_grad:
+            return apply_to_collection(result, Tensor, Tensor.detach)
+        return result if team.size == 1 else apply_to_collection(result, Tensor, lambda one: marked(team, one))
+
+
+def _as_anchor(tensor: Tensor) -> Tensor:
+    """`tensor`, needing a gradient: only inside `forward` does a rank learn whether another needs its backward."""
+    if not (isinstance(tensor, Tensor) and torch.is_grad_enabled()) or tensor.requires_grad:
+        return tensor
+    leaf = tensor.clone() if tensor.is_inference() else tensor.detach()
+    return leaf.requires_grad_(leaf.is_floating_point() or leaf.is_complex())
 
 
 def anchor_if(needs_grad: bool) -> Tensor | None:
@@ -106,7 +169,7 @@ def marked(team: Team, result: Tensor) -> Tensor:
         keep_backward_on_one_thread()
     node: Any = result.grad_fn
     if node is not None:
-        node.collective_mark = team.name, team.control.position
+        node.collective_mark = _mark(team)
         if (tape := team.step.tape) is not None:
             tape.record(node.collective_mark, result)
     return result
@@ -118,6 +181,10 @@ def enter_backward(ctx: Any) -> str:
     if team.overlapping is not None:
         team.overlapping.join_backward()
     return f"call {number}"
+
+
+def _mark(team: Team) -> Mark:
+    return team.name, team.control.position
 
 
 def _apply(function: type[torch.autograd.Function], agreed: Agreement, tensor: Tensor) -> Tensor:
