@@ -1,9 +1,10 @@
 """Helpers for hand-written training loops. Each also works on the CPU, and with no process group."""
 
+import enum
 import random
 from collections.abc import Sized
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -38,6 +39,14 @@ __all__ = [
     "seed_generators",
     "to",
 ]
+
+_Device = str | torch.device | enum.Enum  # the last is ddpw's `Device`
+_DDPW_DEVICES = {"cpu": "cpu", "gpu": "cuda", "slurm": "cuda", "mps": "mps"}
+
+
+class _Platform(Protocol):
+    @property
+    def world_size(self) -> int: ...
 
 
 class _Averaging(NamedTuple):
@@ -93,10 +102,11 @@ def clip_grad_norm(module: nn.Module, max_norm: float) -> Tensor:
     return clip_by_norm(find_team(), module.parameters(), shards_in(module), max_norm)
 
 
-def optimiser_to(optimiser: Optimizer, device: str | torch.device) -> None:
+def optimiser_to(optimiser: Optimizer, device: _Device) -> None:
     """Move the optimiser's state, however nested. Step counters move only if it is fused or capturable."""
+    target = _torch_device(device)
     for parameter in optimiser.state:
-        move_state(optimiser, parameter, torch.device(device))
+        move_state(optimiser, parameter, target)
 
 
 def optimiser_state(optimiser: Optimizer) -> dict[str, Any]:
@@ -110,21 +120,22 @@ def load_optimiser_state(optimiser: Optimizer, state: dict[str, Any]) -> None:
     optimiser.load_state_dict(own_state(state, optimiser, split_tables(), foreign=()))
 
 
-def to(
-    module: nn.Module, local_rank: int, sync_modules: bool = True, device: str | torch.device | None = None
-) -> nn.Module:
+def to(module: nn.Module, local_rank: int, sync_modules: bool = True, device: _Device | None = None) -> nn.Module:
     """Move `module` to this rank's device and, if there are other ranks, return it wrapped for gradient sync.
 
     Args:
         local_rank: Chooses the GPU, unless `device` has an index.
         sync_modules: Whether batch norm takes its statistics over all ranks.
-        device: "cpu", "cuda" or "mps". By default the first of CUDA, MPS and the CPU that is present.
+        device: "cpu", "cuda" or "mps", or ddpw's `Device` or its string. By default the first of CUDA, MPS and the CPU
+            that is present.
     """
     has_others = find_team().size > 1
     if device is None:  # no backend carries MPS tensors between ranks
         has_mps = torch.backends.mps.is_available() and not has_others
         device = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
-    if (target := torch.device(device)).type == "cuda":
+    if (target := _torch_device(device)).type == "cuda":
+        if not torch.cuda.is_available():
+            raise ValueError(f"device={device!r} needs CUDA, and this machine has none. Leave `device` out.")
         target = torch.device("cuda", local_rank if target.index is None else target.index)
         torch.cuda.set_device(target)
     elif target.type != "cpu" and has_others:
@@ -138,12 +149,26 @@ def to(
 
 
 def get_dataset_sampler(
-    dataset: Sized, global_rank: int, world_size: int, *, pad: bool = True, shuffle: bool = True, seed: int = 0
+    dataset: Sized,
+    global_rank: int,
+    world_size: int | _Platform | None = None,
+    *,
+    pad: bool = True,
+    shuffle: bool = True,
+    seed: int = 0,
+    platform: _Platform | None = None,
 ) -> DistributedSampler | None:
     """This rank's sampler, or None for one rank. Call its `set_epoch` before each epoch.
 
     With `pad`, a few samples repeat so that all ranks get equally many. Without, each comes exactly once.
+
+    Args:
+        world_size: The number of ranks, or an object with a `world_size`, such as ddpw's `Platform`.
+        platform: ddpw's name for that argument.
     """
+    if (world_size is None) == (platform is None):
+        raise TypeError("get_dataset_sampler needs either world_size or platform, and not both.")
+    world_size = _count_ranks(platform if world_size is None else world_size)
     if not 0 <= global_rank < world_size:
         raise ValueError(f"There is no rank {global_rank} of {world_size}: ranks count from 0.")
     if world_size == 1:
@@ -160,3 +185,17 @@ def device(module: nn.Module) -> torch.device:
     parts = sorted(module.modules(), key=lambda part: isinstance(part, DistEmbedding))
     tensors = (one for part in parts for one in chain(part.parameters(recurse=False), part.buffers(recurse=False)))
     return next((one.device for one in tensors), torch.get_default_device())
+
+
+def _torch_device(device: _Device) -> torch.device:
+    name = device.value if isinstance(device, enum.Enum) else device
+    return torch.device(_DDPW_DEVICES.get(name.lower(), name) if isinstance(name, str) else name)
+
+
+def _count_ranks(platform: Any) -> int:
+    count = getattr(platform, "world_size", platform)
+    if not hasattr(count, "__index__"):
+        raise TypeError(f"world_size must be an integer, or an object whose world_size is one, not {platform!r}.")
+    # On the CPU and MPS ddpw starts one process, whatever its world_size says. That one must get all samples.
+    starts_one = not getattr(platform, "requires_ipc", True) and _torch_device(platform.device).type != "cuda"
+    return 1 if starts_one and find_team().size == 1 else int(count)

@@ -1,4 +1,6 @@
+import enum
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,6 +89,48 @@ def test_get_dataset_sampler():
     assert dealt(pad=False) == list(range(7)) and len(dealt()) == 9
     with pytest.raises(ValueError, match="3 of 3"):
         fn.get_dataset_sampler(range(7), 3, 3)
+
+
+Device = enum.Enum("Device", {name: name.lower() for name in ("CPU", "GPU", "SLURM", "MPS")})  # as ddpw's
+
+
+@pytest.mark.parametrize("device", [Device.CPU, "cpu", "CPU"])
+def test_ddpws_cpu_is_a_device(device):
+    (layer := nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+    (optimiser := torch.optim.Adam(layer.parameters())).step()
+    fn.optimiser_to(optimiser, device)
+    assert fn.to(layer, 0, device=device) is layer and optimiser.state[layer.weight]["exp_avg"].is_cpu
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
+@pytest.mark.parametrize("device", [Device.GPU, Device.SLURM, "gpu", "cuda"])
+def test_a_gpu_that_is_not_there_is_refused(device):
+    with pytest.raises(ValueError, match="needs CUDA"):
+        fn.to(nn.Linear(2, 2), 0, device=device)
+
+
+def deal_by_platform():
+    with pytest.raises(ValueError, match=r"Several ranks need .* not <Device\.MPS"):
+        fn.to(nn.Linear(2, 2), rank(), device=Device.MPS)
+    platform = SimpleNamespace(world_size=2, device=Device.CPU, requires_ipc=False)
+    return list(fn.get_dataset_sampler(range(5), rank(), platform=platform, shuffle=False))
+
+
+def test_a_platform_stands_for_its_world_size(ranks):
+    assert ranks(2).run(deal_by_platform) == [[0, 2, 4], [1, 3, 0]]
+    platform = SimpleNamespace(world_size=3)
+    assert list(fn.get_dataset_sampler(range(7), 1, platform, shuffle=False, pad=False)) == [1, 4]
+    for arguments in [{}, {"world_size": 3, "platform": platform}, {"platform": "gpu"}]:
+        with pytest.raises(TypeError, match="world_size"):
+            fn.get_dataset_sampler(range(7), 0, **arguments)
+
+
+def test_the_one_process_of_a_platform_on_the_cpu_gets_all_samples():
+    on_cpu, on_gpus = (
+        SimpleNamespace(world_size=4, device=one, requires_ipc=False) for one in (Device.CPU, Device.GPU)
+    )
+    assert fn.get_dataset_sampler(range(8), 0, on_cpu) is None
+    assert len(fn.get_dataset_sampler(range(8), 0, on_gpus)) == 2
 
 
 def test_device():
