@@ -16,10 +16,11 @@ from lightning_ddpx._torch import is_in_torchs_ddp, node_class
 from lightning_ddpx.comm.agree import attempt, first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.graph import keep_backward_on_one_thread
-from lightning_ddpx.comm.groups import check_backend, connect, find_team
+from lightning_ddpx.comm.groups import connect, find_team
 from lightning_ddpx.sharding.cache import RowCache
 from lightning_ddpx.sharding.guards import CopyWatch, warn_if_used_directly, watch_optimizers
 from lightning_ddpx.sharding.host import guard_loss_scale, moved
+from lightning_ddpx.sharding.options import backend_in_job, check_gather_sms, check_table_backend
 from lightning_ddpx.sharding.partition import Partition, check_layout
 from lightning_ddpx.sharding.pending import PendingRows
 from lightning_ddpx.sharding.problems import together
@@ -52,14 +53,17 @@ class DistEmbedding(nn.Module):
         src: A tensor, a `.pt` or `.npy` file, or a list of files that are joined by rows. Any other file is raw
             binary and needs `shape` and `dtype`. Without it the values are standard normal.
         shape: One or two dimensions.
-        device: Where the rows are stored. `.to()` does not move them, and results come on the device of the ids.
+        device: Where the rows are stored, and None is "cpu". `.to()` does not move them, and results come on the
+            device of the ids.
         partition_book: The number of rows of each rank. By default they are split evenly.
-        backend: How rows travel: "shm", "gloo" or "nccl". "auto" is the job's backend for `device`.
+        backend: How rows travel: "shm", "gloo" or "nccl". "auto" or None is the job's backend for `device`. With
+            "nccl", rows in host memory travel by way of the GPUs.
         cache_policy: How many of the other ranks' rows to cache for lookups that need no gradient.
         round_robin_size: Deal blocks of this many rows to the ranks in turn, which spreads the frequent ids.
         name: Shown in errors.
         padding_idx: A row that gets no gradient, and starts as zeros if there is no `src`.
         sparse: Whether the gradient is sparse.
+        gather_sms: cuGraph's limit for its own kernel. Any but -1 or None brings a warning that it has no effect.
     """
 
     weight: nn.Parameter
@@ -70,15 +74,16 @@ class DistEmbedding(nn.Module):
         src: Tensor | Paths | None = None,
         shape: Sequence[int] | None = None,
         dtype: torch.dtype | None = None,
-        device: str | torch.device = "cpu",
+        device: str | torch.device | None = "cpu",
         partition_book: Sequence[int] | None = None,
-        backend: str = "auto",
+        backend: str | None = "auto",
         cache_policy: int | None = None,
         round_robin_size: int = 0,
         name: str | None = None,
         *,
         padding_idx: int | None = None,
         sparse: bool = False,
+        gather_sms: int | None = -1,
     ) -> None:
         super().__init__()
         self.name, self._copies = name, CopyWatch()
@@ -89,7 +94,9 @@ class DistEmbedding(nn.Module):
             self._book = None if partition_book is None else list(map(operator.index, partition_book))
             self._block = round_robin_size
             check_layout(rows, self._book, round_robin_size)
-            check_backend(backend, torch.device(device))
+            place, way = torch.device("cpu" if device is None else device), "auto" if backend is None else backend
+            check_table_backend(way, place)
+            check_gather_sms(gather_sms)
             if padding_idx is not None and not -rows <= padding_idx < rows:
                 raise ValueError(f"padding_idx={padding_idx} is out of range for a table of {rows} rows.")
             if cache_policy is not None and (type(cache_policy) is not int or cache_policy < 1):
@@ -99,8 +106,8 @@ class DistEmbedding(nn.Module):
             padding = None if padding_idx is None else padding_idx % rows
             source = replace(source, zero_row=padding) if isinstance(source, Random) else source
             trainable = source.dtype.is_floating_point or source.dtype.is_complex
-            self.weight = PendingRows.of(source, source.dtype, torch.device(device), trainable)
-            self._shard = Shard(self.weight, rows, backend, sparse, padding)
+            self.weight = PendingRows.of(source, source.dtype, place, trainable)
+            self._shard = Shard(self.weight, rows, way, sparse, padding)
             self._shard.cache = None if cache_policy is None else RowCache(min(cache_policy, max(rows, 1)))
 
         together(find_team(), "building a DistEmbedding", build)
@@ -110,11 +117,11 @@ class DistEmbedding(nn.Module):
         self._shard.may_repeat = self._shard.is_split and src is None
 
     @classmethod
-    def from_tensor(cls, tensor: Tensor, device: str | torch.device = "cpu", **options: Any) -> "DistEmbedding":
+    def from_tensor(cls, tensor: Tensor, device: str | torch.device | None = "cpu", **options: Any) -> "DistEmbedding":
         return cls(tensor, device=device, **options)
 
     @classmethod
-    def from_file(cls, file_path: Paths, device: str | torch.device = "cpu", **options: Any) -> "DistEmbedding":
+    def from_file(cls, file_path: Paths, device: str | torch.device | None = "cpu", **options: Any) -> "DistEmbedding":
         return cls(file_path, device=device, **options)
 
     @torch.compiler.disable
@@ -163,8 +170,13 @@ class DistEmbedding(nn.Module):
         self.weight.detach().copy_(tensor.detach())
         self._was_loaded()
 
-    def get_local_tensor(self) -> Tensor:
-        """This rank's rows, in ascending order of id, and not a copy."""
+    def get_local_tensor(self, host_view: bool = False) -> Tensor:
+        """This rank's rows, in ascending order of id, and not a copy. `host_view` insists that they be on the host."""
+        if host_view and not self.weight.is_cpu:
+            raise ValueError(
+                f"host_view=True needs a table in host memory, but this one is on {self.device}. For a copy, use "
+                "get_local_tensor().cpu()."
+            )
         return self._ready().weight.detach()
 
     def get_local_offset(self) -> int:
@@ -230,6 +242,7 @@ class DistEmbedding(nn.Module):
                 f"The DistEmbedding on rank 0 has {difference.first.settings}, but that on rank {difference.rank} has "
                 f"{difference.other.settings}."
             )
+        shard.backend = backend_in_job(shard.backend, self.device)
         if shard.backend == "shm":
             connect(None, "shm")
 

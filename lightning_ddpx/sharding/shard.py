@@ -17,6 +17,7 @@ from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.assembly import assemble, wants_whole_tables
 from lightning_ddpx.sharding.cache import RowCache, fingerprints
+from lightning_ddpx.sharding.host import moved
 from lightning_ddpx.sharding.partition import Partition
 from lightning_ddpx.sharding.problems import bad_input
 from lightning_ddpx.sharding.route import Route
@@ -187,6 +188,9 @@ class Shard:
             )
 
     def _send(self, team: Team, rows: Tensor, counts: list[list[int]]) -> Tensor:
+        if self.backend == "nccl" and rows.is_cpu and team.size > 1:  # NCCL reads only a GPU's memory
+            on_gpu = moved(rows.contiguous(), torch.device("cuda", torch.cuda.current_device()))
+            return moved(self._send(team, on_gpu, counts), rows.device)
         transport = team.transport(rows.device, self.backend)
         if self.backend not in ("auto", transport.name):
             raise ValueError(f"This DistEmbedding has backend={self.backend!r}, but the job runs on {transport.name}.")

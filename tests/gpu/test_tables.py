@@ -9,9 +9,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lightning_ddpx import DistEmbedding, DistributedDataParallel, functional
+from lightning_ddpx.comm.groups import find_team
 from tests.gpu.devices import Through, gpu, host_waits, on_cpu
 from tests.oracles import assert_same, gradients, randn
 from tests.ranks import rank
+from tests.test_functional import Device
 from tests.trainer.jobs import Regression, X, deal, own, steps_of, train_alone, trainer
 
 
@@ -113,6 +115,55 @@ class WithTable(Regression):
 
     def configure_optimizers(self):
         return self.make_optimizer()
+
+
+def send_host_rows(backend):
+    table, ids = DistEmbedding(randn(9, 4), backend=backend, cache_policy=4), IDS[rank()].to(gpu())
+    before = find_team().progress().torch_calls
+    table[[rank()]] = torch.ones(1, 4)
+    with torch.no_grad():
+        rows = [table(ids).cpu() for _ in range(2)]
+    return rows, table.get_local_tensor(host_view=True).is_cpu, find_team().progress().torch_calls > before
+
+
+@pytest.mark.parametrize("backend", ["nccl", None])
+def test_a_host_tables_rows_travel_over_nccl_only_on_request(gpus, backend):
+    whole = torch.cat([torch.ones(2, 4, dtype=torch.float64), randn(9, 4)[2:]])
+    want = [([whole[ids]] * 2, True, backend == "nccl") for ids in IDS]
+    assert_same(gpus(2).run(send_host_rows, backend), want)
+
+
+def fit_over_nccl(hands):
+    trainer(accelerator="cuda").fit(model := WithTable(DistEmbedding(randn(9, 4), backend="nccl")), own(hands))
+    return on_cpu(model.state_dict())
+
+
+def test_a_host_table_trains_over_nccl_on_uneven_data(gpus, float64):
+    model, hands = WithTable(nn.Embedding.from_pretrained(randn(9, 4), freeze=False)), deal((3, 1))
+    want = train_alone(model, steps_of(hands), optimizer=model.configure_optimizers())
+    assert_same(gpus(2).run(fit_over_nccl, hands), [want] * 2)
+
+
+def ask_for_a_host_view():
+    with pytest.raises(ValueError, match="needs a table in host memory"):
+        DistEmbedding(randn(9, 4), device=gpu()).get_local_tensor(host_view=True)
+
+
+def test_a_table_on_the_gpu_has_no_host_view(gpus):
+    gpus(2).run(ask_for_a_host_view)
+
+
+def move_as_ddpw_does(device):
+    (layer := nn.Linear(2, 2))(torch.ones(2)).sum().backward()
+    (optimiser := torch.optim.Adam(layer.parameters())).step()
+    with contextlib.closing(functional.to(layer, gpu().index, device=device)):
+        functional.optimiser_to(optimiser, device)
+    return {layer.weight.device, *(state["exp_avg"].device for state in optimiser.state.values())} == {gpu()}
+
+
+@pytest.mark.parametrize("device", [Device.GPU, Device.SLURM, "gpu"])
+def test_ddpws_gpu_is_this_ranks(gpus, device):
+    assert all(gpus(2).run(move_as_ddpw_does, device))
 
 
 def fit_scaled(device, is_fused):

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -152,10 +153,43 @@ def test_bad_files_and_options_are_refused_with_their_numbers(files):
         ({"src": TABLE, "partition_book": [5, 6], "round_robin_size": 2}, "Give one"),
         ({"src": TABLE, "padding_idx": 11}, "padding_idx=11"),
         ({"src": TABLE, "cache_policy": "lru"}, "cache_policy"),
-        ({"src": TABLE, "backend": "vmm"}, "backend"),
+        ({"src": TABLE, "backend": "mpi"}, "backend must be one of"),
+        *(({"src": TABLE, "backend": name}, f"{name}.*Use backend='auto'") for name in ("vmm", "nvshmem", "chunked")),
+        ({"src": TABLE, "gather_sms": 0}, "gather_sms must be"),
     ]:
         with pytest.raises(ValueError, match=words):
             DistEmbedding(**options)
+
+
+def use_cugraphs_arguments(options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        table = DistEmbedding.from_tensor(TABLE, **options)
+    table.get_local_tensor(host_view=True).mul_(2)
+    return table[[10 - rank(), rank()]].detach(), [str(one.message) for one in caught]
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ({"device": None, "backend": None, "gather_sms": None}, None),
+        ({"gather_sms": 8}, "gather_sms=8 has no effect"),
+        ({"backend": "nccl", "gather_sms": -1}, "travel as with backend='auto'"),
+    ],
+)
+def test_cugraphs_arguments_give_the_same_rows_and_say_what_has_no_effect(ranks, options, warning):
+    for number, (rows, said) in enumerate(ranks(2).run(use_cugraphs_arguments, options)):
+        assert torch.equal(rows, 2 * TABLE[[10 - number, number]])
+        assert [warning in message for message in said] == [True] if warning else not said
+    assert torch.equal(use_cugraphs_arguments(options)[0], 2 * TABLE[[10, 0]])
+
+
+def name_a_backend_badly():
+    DistEmbedding(TABLE, backend="vmm" if rank() else None)
+
+
+def test_a_backend_of_cugraphs_on_one_rank_is_refused_on_all(ranks):
+    assert all("on rank 1: backend='vmm'" in message for message in ranks(2).errors(name_a_backend_badly))
 
 
 def write(layout):
