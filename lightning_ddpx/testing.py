@@ -9,7 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from lightning_ddpx.data.rows import count_rows, slice_rows
-from lightning_ddpx.trainer.trial import Gradients, gradients_of
+from lightning_ddpx.dependencies import require
+
+require(__name__, "cloudpickle")
+
+from lightning_ddpx.trainer.trial import Gradients, gradients_of  # noqa: E402
 
 __all__ = ["assert_matches_single_process"]
 

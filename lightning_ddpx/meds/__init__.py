@@ -1,5 +1,10 @@
 """Contrastive pre-training on event streams in the Medical Event Data Standard (MEDS)."""
 
+# ruff: noqa: E402
+from lightning_ddpx.dependencies import require
+
+require(__name__, "polars")
+
 from lightning_ddpx.meds.around import AroundCode
 from lightning_ddpx.meds.batch import EventBatch
 from lightning_ddpx.meds.checkpoint import load_encoder
