@@ -144,6 +144,33 @@ def test_a_subclass_of_the_layer_has_its_own_forward_and_backward(ranks, counts)
     assert_same(ranks(3).run(gather_reversing, counts) if counts[1:] else [gather_reversing(counts)], want)
 
 
+class Halving(GatherLayer):
+    @staticmethod
+    def backward(ctx, gradient):
+        return GatherLayer.backward(ctx, gradient) / 2
+
+
+class ByRank(GatherLayer):
+    @staticmethod
+    def forward(ctx, tensor):
+        return GatherLayer.forward(ctx, tensor).chunk(2)
+
+    @staticmethod
+    def backward(ctx, *gradients):
+        return GatherLayer.backward(ctx, torch.cat(gradients))
+
+
+def gather_by_subclasses():
+    mine = torch.tensor([1.0 + rank()], requires_grad=True)
+    first, second = ByRank.apply(mine)
+    (first * second + 10 * Halving.apply(mine, dist.group.WORLD).square().sum()).backward()
+    return mine.grad.item()
+
+
+def test_a_subclass_may_override_only_backward_or_return_several_tensors(ranks):
+    assert ranks(2).run(gather_by_subclasses) == [2 * 2 + 20 * 1, 2 * 1 + 20 * 2]
+
+
 def call_the_static_methods():
     ctx = SimpleNamespace()
     rows = GatherLayer.forward(ctx, torch.full((1 + rank(),), 1.0 + rank()))
