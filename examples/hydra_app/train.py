@@ -9,6 +9,8 @@ from hydra.utils import instantiate
 from torch.utils.data import DataLoader
 from towers import pairs
 
+from lightning_ddpx import DDPXStrategy
+
 
 @hydra.main(version_base="1.3", config_path="configs", config_name="train")
 def main(config):
@@ -17,9 +19,9 @@ def main(config):
     model, trainer = instantiate(config.model), instantiate(config.trainer)
     trainer.fit(model, train, val)
     if trainer.is_global_zero:
-        strategy = trainer.strategy
-        print(f"{type(model.loss).__name__} on {trainer.world_size} ranks over {strategy.resolved_backend}")
-        print(f"bucket_size_mb={strategy.bucket_size_mb:g} broadcast_buffers={strategy.broadcast_buffers}")
+        if isinstance(strategy := trainer.strategy, DDPXStrategy):
+            print(f"{type(model.loss).__name__} on {trainer.world_size} ranks over {strategy.resolved_backend}")
+            print(f"bucket_size_mb={strategy.bucket_size_mb:g} broadcast_buffers={strategy.broadcast_buffers}")
         print(f"val_recall_at_1: {trainer.callback_metrics['val_recall_at_1']:.4f}")
 
 
