@@ -4,7 +4,7 @@ import importlib
 from importlib.metadata import PackageNotFoundError, version
 from types import ModuleType
 
-from lightning_ddpx import _lightning, functional, registry  # noqa: F401  # in this order
+from lightning_ddpx import _lightning, fabric, functional, registry  # noqa: F401  # in this order
 from lightning_ddpx.comm.gather import GatherLayer, all_gather_with_grad, all_reduce_with_grad, local_rows
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.contrastive import ClipLoss, NTXentLoss, RetrievalMetrics, SigLipLoss

@@ -13,17 +13,24 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from lightning.fabric.strategies import STRATEGY_REGISTRY
+from lightning.pytorch.strategies import StrategyRegistry
+
+from lightning_ddpx import fabric
 from lightning_ddpx.run.options import register_names
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 
 def register() -> None:
-    DDPXStrategy.register_strategies(importlib.import_module("lightning.pytorch.strategies").StrategyRegistry)
-    _after_import("pytorch_lightning.strategies", _register_with_pytorch_lightning)
+    DDPXStrategy.register_strategies(StrategyRegistry)
+    fabric.DDPXStrategy.register_strategies(STRATEGY_REGISTRY)
+    _after_import("pytorch_lightning.strategies", partial(_register, "StrategyRegistry", "pytorch_lightning"))
+    _after_import("lightning_fabric.strategies", partial(_register, "STRATEGY_REGISTRY", "fabric.standalone"))
 
 
-def _register_with_pytorch_lightning(strategies: ModuleType) -> None:
-    register_names(strategies.StrategyRegistry, partial(_build, "lightning_ddpx.pytorch_lightning"))
+def _register(registry: str, ours: str, strategies: ModuleType) -> None:
+    if hasattr(strategies, registry):  # Lightning 1 has other names, and must still import
+        register_names(getattr(strategies, registry), partial(_build, f"lightning_ddpx.{ours}"))
 
 
 def _build(module: str, **arguments: Any) -> Any:

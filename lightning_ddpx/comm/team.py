@@ -36,6 +36,7 @@ class Run(Protocol):
     backend: str
     timeout: float
     device: torch.device
+    ends_together: bool  # otherwise a rank may exit while others work on
 
     @property
     def grace_period(self) -> float: ...

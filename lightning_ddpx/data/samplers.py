@@ -1,6 +1,6 @@
 """The samplers that take the place of a user's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -104,6 +104,10 @@ class ShardSampler(DistributedSampler):
 
     def hand(self, step: int) -> Hand | None:
         return self._started_pass().hand(step)
+
+    def hands_of_pass(self) -> Callable[[int], Hand | None]:
+        """Of the one that is being read, whichever begins later."""
+        return self._started_pass().hand
 
     def last_rows(self) -> list[Any]:
         """Those of the latest iteration, which a new one need not repeat."""

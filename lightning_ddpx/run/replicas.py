@@ -55,6 +55,10 @@ class Replicas:
         if self._interval and step // self._interval != before // self._interval:
             self._check_weights()
 
+    def check(self) -> None:
+        if self._interval is not None:
+            self._check_weights()
+
     @contextlib.contextmanager
     def around_last_hooks(self) -> Iterator[None]:
         """The check comes after them, so that they can still save. Rank 0 alone may convert its model there."""

@@ -32,6 +32,8 @@ class Scope(contextlib.ExitStack):
         metric_owners: Returns the objects that may hold torchmetrics metrics.
     """
 
+    ends_together = True
+
     def __init__(
         self,
         team: Team | None = None,

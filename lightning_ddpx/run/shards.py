@@ -11,6 +11,7 @@ from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.collectives import TensorCall, all_reduce, combine
 from lightning_ddpx.comm.reports import RankError
+from lightning_ddpx.comm.team import Team
 from lightning_ddpx.sharding.arrivals import Arrivals
 from lightning_ddpx.sharding.clipping import clip_by_norm
 from lightning_ddpx.sharding.embedding import check_only_looked_up, shards_in
@@ -116,14 +117,6 @@ class Shards:
             self._sharded.drop_foreign_gradients(self._optimizers()[0])
             self._are_with_owners = True
 
-    def share_overflow(self, flags: Mapping[torch.device, Tensor]) -> None:
-        """A `GradScaler`'s flags, by which it skips a step. An overflow in one rank's rows must stop all."""
-        if flags:
-            mine = torch.stack([flag.to(self._device) for flag in flags.values()]).sum(0)
-            anyones = all_reduce(self._team, _OVERFLOW, mine, "max")
-            for flag in flags.values():
-                flag.copy_(anyones)
-
     def clip_by_norm(self, parameters: Sequence[Tensor], max_norm: float) -> bool:
         """False if it has done nothing, because torch's own clipping is right."""
         split = {*self.tables, *(self._owners() if self._to_owners_only else ())}
@@ -133,17 +126,9 @@ class Shards:
         return True
 
     def check_gradients(self, parameters: Iterable[Tensor]) -> None:
-        """A norm over one rank's rows scales every gradient differently on each rank, so a few of them show it."""
-        if not (self._is_observed and self._replica.reducer is not None):
-            return
-        gradients = [one.grad for one in parameters if id(one) not in self.tables and one.grad is not None]
-        smallest = sorted((one for one in gradients if not one.is_sparse), key=Tensor.numel)[:_CHECKED_GRADIENTS]
-        if difference := first_difference(self._team.exchange(_GRADIENTS, checksums(smallest)).facts):
-            raise RankError(
-                f"After the hooks, the gradients on rank {difference.rank} differ from rank 0's. A rank holds only "
-                "some rows of a DistEmbedding, so clip with self.clip_gradients or "
-                "lightning_ddpx.functional.clip_grad_norm."
-            )
+        if self._is_observed and self._replica.reducer is not None:
+            replicated = (one for one in parameters if id(one) not in self.tables)
+            check_same_gradients(self._team, replicated, "self.clip_gradients")
 
     def check_replicas(self) -> None:
         """A trial cannot prove that an optimizer from outside torch can be split. Replicas that differ disprove it."""
@@ -176,3 +161,23 @@ class Shards:
         assert self._sharded is not None
         self._sharded.foreign(self._optimizers()[0])  # deals out parameters that have been added
         return self._sharded.owners
+
+
+def share_overflow(team: Team, device: torch.device, flags: Mapping[torch.device, Tensor]) -> None:
+    """A `GradScaler`'s flags, by which it skips a step. An overflow in one rank's rows must stop all."""
+    if flags:
+        mine = torch.stack([flag.to(device) for flag in flags.values()]).sum(0)
+        anyones = all_reduce(team, _OVERFLOW, mine, "max")
+        for flag in flags.values():
+            flag.copy_(anyones)
+
+
+def check_same_gradients(team: Team, parameters: Iterable[Tensor], clip_with: str) -> None:
+    """A norm over one rank's rows scales every gradient differently on each rank, so a few of them show it."""
+    gradients = [one.grad for one in parameters if one.grad is not None]
+    smallest = sorted((one for one in gradients if not one.is_sparse), key=Tensor.numel)[:_CHECKED_GRADIENTS]
+    if difference := first_difference(team.exchange(_GRADIENTS, checksums(smallest)).facts):
+        raise RankError(
+            f"Before the step, the gradients on rank {difference.rank} differ from rank 0's. A rank holds only some "
+            f"rows of a DistEmbedding, so clip with {clip_with} or lightning_ddpx.functional.clip_grad_norm."
+        )

@@ -1,5 +1,6 @@
 """Gradient clipping that sees the whole gradient, though each rank holds only a part, or a sparse one."""
 
+import math
 from collections.abc import Collection, Iterable
 
 import torch
@@ -15,16 +16,25 @@ _NORM = TensorCall("clipping gradients by their norm", filler=Filler.COUNTS, idl
 
 
 @torch.no_grad()
-def clip_by_norm(team: Team, parameters: Iterable[Tensor], split: Collection[int], max_norm: float) -> Tensor:
+def clip_by_norm(
+    team: Team,
+    parameters: Iterable[Tensor],
+    split: Collection[int],
+    max_norm: float,
+    order: float = 2.0,
+    error_if_nonfinite: bool = False,
+) -> Tensor:
     """Returns the norm before clipping. `split` holds the ids of the parameters whose gradient no other rank has."""
     parameters = list(parameters)
     device = next((one.device for one in parameters if not one.is_cpu), torch.device("cpu"))
     shared = _values(one for one in parameters if id(one) not in split)
     own = _values(one for one in parameters if id(one) in split)
-    squares = _squares(own, device)
+    ours, common = _total(own, order, device), _total(shared, order, device)
     if split:
-        squares = all_reduce(team, _NORM, squares)
-    norm = (squares + _squares(shared, device)).sqrt()
+        ours = all_reduce(team, _NORM, ours, "max" if order == math.inf else "sum")
+    norm = torch.maximum(ours, common) if order == math.inf else (ours + common) ** (1 / order)
+    if error_if_nonfinite and not norm.isfinite():
+        raise RuntimeError(f"The total norm of order {order} of the gradients is non-finite, so it cannot be clipped.")
     factor = (max_norm / (norm + 1e-6)).clamp(max=1)  # as in torch.nn.utils.clip_grad_norm_
     for values in shared + own:
         values.mul_(factor.to(values.device))
@@ -48,6 +58,9 @@ def _values(parameters: Iterable[Tensor]) -> list[Tensor]:
     return values
 
 
-def _squares(values: list[Tensor], device: torch.device) -> Tensor:
-    norms = [torch.linalg.vector_norm(one).to(device, torch.float64) for one in values]
-    return torch.stack(norms).square().sum() if norms else torch.zeros((), dtype=torch.float64, device=device)
+def _total(values: list[Tensor], order: float, device: torch.device) -> Tensor:
+    """The sum of the powers, or for the infinite order the largest value."""
+    norms = [torch.linalg.vector_norm(one, order).to(device, torch.float64) for one in values if one.numel()]
+    if not norms:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    return torch.stack(norms).max() if order == math.inf else torch.stack(norms).pow(order).sum()

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import warnings
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -67,7 +67,7 @@ class Replica:
         self._comm_hook: CommHook | None = None
         self._leaf_hooks = contextlib.ExitStack()
         self._shared_buffers: SharedBuffers | None = None
-        self.backwards = 0  # how many have begun
+        self.on_backward: Callable[[], None] = lambda: None
         self._syncs = 0
         self._scale = 1.0
         self._has_named_unused = False
@@ -245,7 +245,7 @@ class Replica:
             self.reducer.join_backward()
 
     def _backward_started(self) -> None:
-        self.backwards += 1
+        self.on_backward()
         if self.is_syncing and self.reducer is not None:
             self.reducer.start_backward()
 

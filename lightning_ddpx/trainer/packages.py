@@ -18,6 +18,7 @@ _STRATEGIES = {
     "lightning.pytorch.Trainer": "lightning_ddpx.DDPXStrategy",
     "pytorch_lightning.Trainer": "lightning_ddpx.pytorch_lightning.DDPXStrategy",
     "lightning.fabric.Fabric": "lightning_ddpx.fabric.DDPXStrategy",
+    "lightning_fabric.Fabric": "lightning_ddpx.fabric.standalone.DDPXStrategy",
 }
 
 

@@ -19,6 +19,7 @@ from lightning_ddpx.comm.team import Team
 from lightning_ddpx.run.monitors import stepping_together
 from lightning_ddpx.run.patches import assigned, wrapped
 from lightning_ddpx.run.scope import Scope
+from lightning_ddpx.run.shards import share_overflow
 from lightning_ddpx.sharding.clipping import clip_by_value
 from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_norm
 from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
@@ -199,7 +200,7 @@ class Run(Scope):
 
     def _unscale(self, original: Callable, *args: Any) -> Any:
         flags = original(*args)
-        self.shards.share_overflow(flags)
+        share_overflow(self.team, self.device, flags)
         return flags
 
 

@@ -11,6 +11,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.utils import instantiate
 
+import lightning_ddpx
 from lightning_ddpx import DDPXStrategy, SigLipLoss
 from tests.install.environments import ROOT, Environment, build_wheel
 
@@ -100,7 +101,6 @@ def test_an_unchanged_app_asks_on_its_command_line_and_keeps_its_own_choices(tmp
 
 
 def test_an_app_on_pytorch_lightning_overrides_the_target():
-    theirs = pytest.importorskip("lightning_ddpx.pytorch_lightning")
     overrides = [
         "strategy._target_=lightning_ddpx.pytorch_lightning.DDPXStrategy",
         "strategy.bucket_size_mb=5",
@@ -109,7 +109,7 @@ def test_an_app_on_pytorch_lightning_overrides_the_target():
     ]
     with initialize_config_dir(str(APP / "configs"), version_base="1.3"):
         strategy = instantiate(compose("train", overrides).trainer).strategy
-    assert type(strategy) is theirs.DDPXStrategy and strategy.bucket_size_mb == 5
+    assert type(strategy) is lightning_ddpx.pytorch_lightning.DDPXStrategy and strategy.bucket_size_mb == 5
 
 
 def test_torch_and_lightning_suffice_for_a_fit_and_other_parts_name_what_they_lack(wheel, tmp_path):

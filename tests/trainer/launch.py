@@ -22,9 +22,11 @@ ROOT = Path(__file__).parent.parent.parent
 class Launch(contextlib.AbstractContextManager):
     """`python` goes before the script's name, and `host` is a network namespace."""
 
-    def __init__(self, folder, host=None, python=(), environment=None, simulated=False, script="script", **settings):
+    def __init__(
+        self, folder, host=None, python=(), environment=None, simulated=False, script="tests.trainer.script", **settings
+    ):
         self.folder, self.log = folder, folder / f"output {len(list(folder.glob('output *')))}"
-        arguments = [*python, "-m", f"tests.trainer.{script}", folder, json.dumps(settings)]
+        arguments = [*python, "-m", script, folder, json.dumps(settings)]
         variables = {"MASTER_PORT": str(free_port()), "OMP_NUM_THREADS": "1"}
         variables |= {"GLOO_SOCKET_IFNAME": "lo"} if host is None else {}
         variables |= environment or {}

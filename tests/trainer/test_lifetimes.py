@@ -18,7 +18,7 @@ from tests.trainer import launch
 from tests.trainer.test_launchers import MASTER_ADDRESSES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-Launch = partial(launch.Launch, script="mortal")
+Launch = partial(launch.Launch, script="tests.trainer.mortal")
 FORK, SPAWN, GLOO = {"start_method": "fork"}, {"start_method": "spawn"}, {"backend": "gloo"}
 HASTY = {"grace_period": 2}  # so a host may be silent for 3 s
 RUNNING = {0: {"step": "announce"}, 1: {"step": "announce"}}
@@ -32,7 +32,7 @@ def full(*values):
 def tasks(tmp_path):
     """Ranks that no launcher watches."""
     with contextlib.ExitStack() as stack:
-        yield partial(launch.slurm_tasks, stack, tmp_path, script="mortal")
+        yield partial(launch.slurm_tasks, stack, tmp_path, script="tests.trainer.mortal")
         if (tmp_path / "child").exists():
             os.kill(int((tmp_path / "child").read_text()), signal.SIGKILL)
 

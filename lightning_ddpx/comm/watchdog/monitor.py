@@ -286,7 +286,7 @@ class Monitor:
         if run is None:
             return
         lifelines.allow_silence(silence_within(run.grace_period))
-        if not self._board.reachable and not self._has_noticed:
+        if run.ends_together and not self._board.reachable and not self._has_noticed:
             self._note(self._team.faults, STORE_IS_GONE)
         if (fault := self._fault) is None:
             return

@@ -4,19 +4,16 @@ A rank does not wait for it if all have promised another batch and it has its ow
 all, that one waits until they settle the vote, and borrows a batch then.
 """
 
-import pickle
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from lightning_ddpx._torch import tree_leaves
 from lightning_ddpx.comm.calls import Answers, Call, Filler, Idle
-from lightning_ddpx.comm.objects import broadcast_bytes, dumps
-from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.data.dealing import Hand
 from lightning_ddpx.data.rows import leading_size
 from lightning_ddpx.data.snapshots import Snapshot
 from lightning_ddpx.run.evenness import TRAINING, Evenness, Need, Shape
+from lightning_ddpx.run.feeds.lending import Lending
 from lightning_ddpx.run.feeds.turns import Item, Source, Turn, check_orders, digest_of
 from lightning_ddpx.run.signals import Signals, Wish
 
@@ -39,8 +36,6 @@ class _TrainingVote(NamedTuple):
 _TRAINING = Call("fetching a training batch", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_TrainingVote)
 # Another name, since other calls are routine after it.
 _ACCUMULATING = Call(f"{_TRAINING.name} to accumulate", filler=Filler.COUNTS, idle=Idle.MUST_CALL, facts=_TrainingVote)
-_LENDING: Call[Any] = Call("lending a batch", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
-_AS_BEFORE, _UNPICKLABLE = b".", b""  # no pickle is this short
 
 
 class TrainingFeed:
@@ -62,9 +57,7 @@ class TrainingFeed:
     ) -> None:
         self._team, self._signals, self._evenness, self._source = team, signals, evenness, source
         self._step, self._has_batch_norm = step, has_batch_norm
-        self._borrowed = _UNPICKLABLE
-        self._lent_shapes: list[Any] | None = None
-        self._last_batch: Any = None
+        self._lending = Lending(team)
         self._expects_batches = False  # on every rank, in the next step
         self._has_had_fillers = False
         self._snapshot: Snapshot | None = None  # of the batch of the last step that waited for its vote
@@ -115,7 +108,7 @@ class TrainingFeed:
             self._evenness.say_once(_PADDING.format(reason="training_step takes several batches"))
             return self._padded(None if item is None else item[0], hands), step, 0
         if item is None and self._team.step.is_filler and not self._source.shares.dealt:
-            return self._filler_batch(), step, 0
+            return self._lending.borrow(), step, 0
         if item is None:
             raise StopIteration
         return item
@@ -153,10 +146,12 @@ class TrainingFeed:
         distinct, pads = votes.distinct.values(), self._evenness.mode == "pad"
         rows = {vote.rows for vote in distinct}
         if batch is not None:
-            self._last_batch = batch
+            self._lending.last_batch = batch
         if None in rows and len(rows) > 1:
-            self._lend(batch, lender=next(rank for rank, vote in votes.distinct.items() if vote.rows is not None))
-            batch = self._filler_batch() if batch is None else batch
+            self._lending.lend(
+                batch, lender=next(rank for rank, vote in votes.distinct.items() if vote.rows is not None)
+            )
+            batch = self._lending.borrow() if batch is None else batch
         fillers: tuple[int, ...] = ()
         if None in rows and not (pads and len(rows) > 1):
             fillers = tuple(rank for rank, vote in votes.facts.items() if vote.rows is None)
@@ -185,36 +180,3 @@ class TrainingFeed:
         wanted = {number: hand.batch if hand.padded is None else hand.padded for number, hand in hands.items()}
         new = [number for number, hand in hands.items() if batch is None or wanted[number] is not hand.batch]
         return self._source.combine(batch, {number: shares.load(number, wanted[number]) for number in new})
-
-    def _lend(self, batch: Any, lender: int) -> None:
-        """A filler's batch has the shapes of the lender's, which is sent again only when they change."""
-        shapes, data = None, _AS_BEFORE
-        if self._team.rank == lender:
-            shapes = [_shape(leaf) for leaf in tree_leaves(batch)]
-            if shapes != self._lent_shapes:
-                data = _pickled(batch)
-        self._lent_shapes = shapes
-        data = broadcast_bytes(self._team, _LENDING, data, lender)
-        if data != _AS_BEFORE:
-            self._borrowed = data
-
-    def _filler_batch(self) -> Any:
-        if self._borrowed != _UNPICKLABLE:
-            return pickle.loads(self._borrowed)  # a fresh copy each time, since a step may change its batch
-        if self._last_batch is None:
-            raise RankError(f"Rank {self._team.rank} has no batch, and cannot borrow one that does not pickle.")
-        return self._last_batch
-
-
-def _pickled(batch: Any) -> bytes:
-    try:
-        return dumps(batch)
-    except Exception:  # pickle refuses in many ways, and then each filler repeats a batch of its own
-        return _UNPICKLABLE
-
-
-def _shape(leaf: Any) -> Any:
-    """For an object that cannot be looked into, something that equals nothing else."""
-    if leaf is None or isinstance(leaf, str | bytes | int | float):
-        return None
-    return getattr(leaf, "shape", object())

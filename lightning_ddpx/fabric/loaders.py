@@ -1,0 +1,137 @@
+"""What `setup_dataloaders` returns. Fabric has already put in a sampler that pads, which is taken out again."""
+
+import threading
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
+
+from lightning_ddpx.comm.calls import Call, Filler, Idle
+from lightning_ddpx.data.lengths import length_of
+from lightning_ddpx.data.samplers import ShardSampler
+from lightning_ddpx.data.sharding import (
+    Rebuild,
+    distributed_sampler,
+    load_batch,
+    shard_loader,
+    unpad_loader,
+    with_source,
+)
+from lightning_ddpx.fabric.feed import Feed, History, Plan
+from lightning_ddpx.fabric.private.loaders import sampler_inside
+from lightning_ddpx.fabric.run import Run
+from lightning_ddpx.sync.comparing import check_same_settings
+
+_SEED: Call[int | None] = Call("setting up a loader", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_LENGTH: Call[int | None] = Call("comparing Fabric's loaders", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
+_IN_A_THREAD = "A loader is read in another thread, so it is padded with repeated samples, as under ddp."
+_OWN_DATA = "If each rank has data of its own, pass use_distributed_sampler=False to setup_dataloaders."
+
+
+class Loader:
+    """Has the attributes of the loader that it reads, which Fabric copies, and one length on all ranks.
+
+    All ranks make it together.
+    """
+
+    def __init__(self, run: Run, padded: DataLoader, rebuild: Rebuild) -> None:
+        loader = _share_out(run, padded, rebuild)
+        vars(self).update(vars(loader))
+        for name in ("state_dict", "load_state_dict"):  # protocol checks do not look through __getattr__
+            if hasattr(loader, name):
+                setattr(self, name, getattr(loader, name))
+        self.ddpx_reader = _Reader(run, loader, padded, rebuild)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "ddpx_reader":  # while being copied
+            raise AttributeError(name)
+        return getattr(self.ddpx_reader.loader, name)
+
+    def __len__(self) -> int:
+        return self.ddpx_reader.count_steps()
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.ddpx_reader.read()
+
+
+class _Reader:
+    def __init__(self, run: Run, loader: DataLoader, padded: DataLoader, rebuild: Rebuild) -> None:
+        self.loader = loader
+        self._run, self._padded, self._rebuild = run, padded, rebuild
+        sampler = distributed_sampler(loader)
+        self._dealer = sampler if isinstance(sampler, ShardSampler) else None
+        self._lengths = run.team.exchange(_LENGTH, length_of(loader)).values()
+        self._history = History(f"loader {run.team.control.position}")
+
+    def count_steps(self) -> int:
+        if self._dealer is not None:
+            return self._dealer.count_steps()
+        return max(length or 0 for length in self._lengths) if self._has_first_length else len(self.loader)
+
+    def read(self) -> Iterator[Any]:
+        if threading.current_thread() is not self._run.thread:  # which step is running is not known there
+            return self._read_as_ddp()
+        if self._dealer is not None and not self._is_torchs:
+            with self._run.steps.own_calls():
+                self._dealer.start_pass(keeps_draw=False)
+        load = partial(load_batch, self.loader, rebuild=self._rebuild)
+        return Feed(self._run, self._history, self._plan, load).batches(iter(self.loader))
+
+    def _read_as_ddp(self) -> Iterator[Any]:
+        ours, theirs = distributed_sampler(self.loader), distributed_sampler(self._padded)
+        if ours is not None and theirs is not None and ours is not theirs:
+            self._run.evenness.say_once(_IN_A_THREAD)
+            theirs.set_epoch(ours.epoch)
+        return iter(self._padded)
+
+    def _plan(self) -> Plan:
+        if self._dealer is not None:
+            return Plan(self._dealer.hands_of_pass(), is_strided=self._dealer.rule.is_strided)
+        is_even = _batches_plainly(self.loader) and self._has_first_length and len(set(self._lengths)) == 1
+        return Plan(None, is_even)
+
+    @property
+    def _has_first_length(self) -> bool:
+        return None not in self._lengths and length_of(self.loader) == self._lengths[self._run.team.rank]
+
+    @property
+    def _is_torchs(self) -> bool:
+        """Then the seed settles the order, so the ranks need not compare it, and one may read the loader alone."""
+        return self._dealer is not None and type(self._dealer.source) in (RandomSampler, SequentialSampler)
+
+
+def _share_out(run: Run, loader: DataLoader, rebuild: Rebuild) -> DataLoader:
+    team, sampler = run.team, distributed_sampler(loader)
+    source = None
+    if sampler is not None and (sampler.rank, sampler.num_replicas) == (team.rank, team.size):
+        source = _order_of(sampler)
+    # Fabric takes the seed from `seed_everything`, to which many scripts add the rank. The shares would then overlap.
+    seed = team.exchange(_SEED, None if sampler is None or source is None else sampler.seed).first
+    size = None if source is None or run.evenness.mode == "pad" else len(source)
+    check_same_settings(team, {"the number of samples to share out": size}, "loaders", _OWN_DATA)
+    if sampler is None or source is None or seed is None:
+        return loader
+    sampler.seed = seed
+    if run.evenness.mode == "pad":
+        return loader
+    if not _batches_plainly(loader):
+        return unpad_loader(loader, rebuild, like_torchs=[type(sampler)])
+    return shard_loader(with_source(loader, source, False, rebuild), seed, 0, True, rebuild)
+
+
+def _order_of(sampler: DistributedSampler) -> Any:
+    """What one process would draw from. None for a sampler that shares out in a way of its own."""
+    if sampler.drop_last:
+        return None
+    if type(sampler) is DistributedSampler:
+        return (RandomSampler if sampler.shuffle else SequentialSampler)(sampler.dataset)  # type: ignore[arg-type]
+    inner = sampler_inside(sampler)
+    return None if sampler.shuffle and not isinstance(inner, RandomSampler) else inner
+
+
+def _batches_plainly(loader: DataLoader) -> bool:
+    """Whether its steps follow from its sampler."""
+    batches = loader.batch_sampler
+    is_torchs = batches is None or type(batches).__iter__ is BatchSampler.__iter__
+    return is_torchs and type(loader).__len__ is DataLoader.__len__ and length_of(loader.sampler) is not None
