@@ -35,7 +35,7 @@ from tests.ranks import TIMEOUT_SECONDS
 from tests.trainer.jobs import Stream, trainer
 
 SOURCE = Path(lightning_ddpx.__file__).parent
-HOMES = ("_torch.py", "_torchmetrics.py", "trainer/private/")
+HOMES = ("_torch.py", "_torchmetrics.py", "trainer/private/", "fabric/private/")
 DOCUMENTED = {
     "_exit",
     "_getframe",

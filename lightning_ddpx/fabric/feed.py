@@ -76,13 +76,14 @@ class Feed:
             plan = plan or self._plan()
             hand = None if plan.hand is None else plan.hand(number)
             is_known = plan.is_even if plan.hand is None else hand is None or hand.sizes is None
-            step = Step(Shape(self._stage))
+            step = Step(Shape(self._stage), gone=self._gone)
             if not (is_known or self._gone):
                 with self._steps.own_calls():
                     batch, step = self._vote(batch, hand, plan.is_strided)
             if batch is _NO_BATCH:
-                self._steps.begin(step)  # later gathers must know that it was uneven
-                self._steps.end(step)
+                if self._team.rank in step.gone:  # it must know as well as the others that this step was uneven
+                    self._steps.begin(step)
+                    self._steps.end(step)
                 return
             if step.own_rows.stop != 0:
                 self._lending.last_batch = batch
@@ -133,7 +134,7 @@ class Feed:
             self._gone = absent
             if absent and not self._habit:
                 self._steps.share_buffers()
-            return batch, Step(shape)
+            return batch, Step(shape, gone=absent)
         step = Step(shape, fillers=absent)
         return self._borrowed(batch, absent, step), step
 

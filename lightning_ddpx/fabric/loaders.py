@@ -15,7 +15,6 @@ from lightning_ddpx.data.sharding import (
     distributed_sampler,
     load_batch,
     shard_loader,
-    unpad_loader,
     with_source,
 )
 from lightning_ddpx.fabric.feed import Feed, History, Plan
@@ -26,6 +25,8 @@ from lightning_ddpx.sync.comparing import check_same_settings
 _SEED: Call[int | None] = Call("setting up a loader", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _LENGTH: Call[int | None] = Call("comparing Fabric's loaders", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
 _IN_A_THREAD = "A loader is read in another thread, so it is padded with repeated samples, as under ddp."
+_WITH_A_STATE = "A loader that has a state_dict is padded with repeated samples, as under ddp, and those count twice."
+_IS_OVER = "This loader's Fabric has failed, or another has been launched since. Set the loader up with that one."
 _OWN_DATA = "If each rank has data of its own, pass use_distributed_sampler=False to setup_dataloaders."
 
 
@@ -61,15 +62,18 @@ class _Reader:
         self._run, self._padded, self._rebuild = run, padded, rebuild
         sampler = distributed_sampler(loader)
         self._dealer = sampler if isinstance(sampler, ShardSampler) else None
+        self._is_plain = _batches_plainly(loader)
         self._lengths = run.team.exchange(_LENGTH, length_of(loader)).values()
         self._history = History(f"loader {run.team.control.position}")
 
     def count_steps(self) -> int:
-        if self._dealer is not None:
+        if self._dealer is not None and self._is_plain:
             return self._dealer.count_steps()
         return max(length or 0 for length in self._lengths) if self._has_first_length else len(self.loader)
 
     def read(self) -> Iterator[Any]:
+        if not self._run.is_open:
+            raise RuntimeError(_IS_OVER)
         if threading.current_thread() is not self._run.thread:  # which step is running is not known there
             return self._read_as_ddp()
         if self._dealer is not None and not self._is_torchs:
@@ -86,9 +90,9 @@ class _Reader:
         return iter(self._padded)
 
     def _plan(self) -> Plan:
-        if self._dealer is not None:
+        if self._dealer is not None and self._is_plain:
             return Plan(self._dealer.hands_of_pass(), is_strided=self._dealer.rule.is_strided)
-        is_even = _batches_plainly(self.loader) and self._has_first_length and len(set(self._lengths)) == 1
+        is_even = self._is_plain and self._has_first_length and len(set(self._lengths)) == 1
         return Plan(None, is_even)
 
     @property
@@ -115,9 +119,14 @@ def _share_out(run: Run, loader: DataLoader, rebuild: Rebuild) -> DataLoader:
     sampler.seed = seed
     if run.evenness.mode == "pad":
         return loader
-    if not _batches_plainly(loader):
-        return unpad_loader(loader, rebuild, like_torchs=[type(sampler)])
-    return shard_loader(with_source(loader, source, False, rebuild), seed, 0, True, rebuild)
+    if hasattr(loader, "state_dict"):  # all ranks will load rank 0's, so they must have equally many rows
+        if len(source) % team.size:
+            run.evenness.say_once(_WITH_A_STATE)
+        return loader
+    if _batches_plainly(loader):
+        return shard_loader(with_source(loader, source, False, rebuild), seed, 0, True, rebuild)
+    rows = ShardSampler(source, loader.dataset, seed, 0, yields_batches=False, is_training=False)
+    return with_source(loader, rows, False, rebuild)
 
 
 def _order_of(sampler: DistributedSampler) -> Any:

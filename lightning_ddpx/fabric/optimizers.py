@@ -64,7 +64,10 @@ class Optimizers(contextlib.ExitStack):
     def whole_state(self, optimizer: Optimizer, for_all: bool) -> State:
         """All ranks call it together. Without `for_all`, only rank 0's is complete."""
         state = whole_state(self._team, optimizer, split_tables(), is_sharded=self._sharded is not None)
-        return collectives.broadcast(self._team, tree_map_only(Tensor, Tensor.cpu, state), 0) if for_all else state
+        if not for_all:
+            return state
+        on_host = tree_map_only(Tensor, Tensor.cpu, state) if self._team.rank == 0 else None
+        return collectives.broadcast(self._team, on_host, 0)
 
     def _own_part(self, optimizer: Optimizer, state: State) -> State | None:
         if not self.is_split(optimizer):

@@ -31,6 +31,7 @@ class Step:
     shape: Shape
     fillers: tuple[int, ...] = ()
     own_rows: slice = field(default_factory=lambda: ALL_ROWS)
+    gone: tuple[int, ...] = ()  # the ranks that have left the loop
     most_optimizer_steps: int = 0  # that a step of its loop has taken
 
 
@@ -59,6 +60,7 @@ class Steps:
     def __init__(self, team: Team, evenness: Evenness) -> None:
         self._team, self._evenness = team, evenness
         self._regular = self._state = StepState.regular(team.size)
+        self.gone: tuple[int, ...] = ()  # of the latest step
         self._step: Step | None = None
         # In order, with whether each has trained since its buffers were shared. A script may set up many in turn.
         self._replicas: weakref.WeakKeyDictionary[Replica, bool] = weakref.WeakKeyDictionary()
@@ -91,7 +93,7 @@ class Steps:
         if earlier is not None and self.counts == self._at_start:  # one step with batches of several loaders
             step.fillers = tuple(rank for rank in step.fillers if rank in earlier.fillers)
         self.end(earlier)
-        self._step, self._at_start = step, self.counts
+        self._step, self._at_start, self.gone = step, self.counts, step.gone
         self._evenness.begin_step(step.shape)
         if step.fillers:
             active = tuple(rank for rank in range(self._team.size) if rank not in step.fillers)

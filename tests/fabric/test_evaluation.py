@@ -69,7 +69,7 @@ def test_each_sample_counts_once(ranks, loop, count):
     assert_same(ranks(3).run(evaluate, loop, count), [Network(0)(torch.arange(count)).mean().detach()] * 3)
 
 
-@pytest.mark.parametrize("loop", [add_up_afterwards, gather_afterwards, gather_each_step])
+@pytest.mark.parametrize("loop", [add_up_afterwards, gather_afterwards])
 def test_a_rank_may_have_no_sample_at_all(ranks, loop):
     assert_same(ranks(3).run(evaluate, loop, 2), [Network(0)(torch.arange(2)).mean().detach()] * 3)
 
@@ -107,8 +107,9 @@ def reduce_only_in_the_last_step(fabric, model, loader):
     fabric.barrier()
 
 
-def test_a_collective_that_no_earlier_step_made_is_an_error_that_names_the_setting(ranks):
-    assert all('uneven="pad"' in error for error in ranks(2).errors(evaluate, reduce_only_in_the_last_step, 13))
+@pytest.mark.parametrize("count", [1, 13])
+def test_a_collective_that_no_earlier_step_made_is_an_error_that_names_the_setting(ranks, count):
+    assert all('uneven="pad"' in error for error in ranks(2).errors(evaluate, reduce_only_in_the_last_step, count))
 
 
 def use_collectives():
@@ -117,7 +118,7 @@ def use_collectives():
         with fabric.rank_zero_first():
             pass
         return [
-            fabric.all_reduce({"a": rank() + 1.0}),
+            fabric.all_reduce({"a": torch.tensor(rank() + 1.0)}),
             fabric.all_reduce(torch.tensor(rank()), reduce_op="max"),
             fabric.all_gather([torch.tensor([rank(), 5])]),
             fabric.broadcast(rank() + 7, src=1),

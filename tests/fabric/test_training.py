@@ -25,7 +25,8 @@ def fit(count, size, loss=None, norm=False, loader=None, **options):
     with launched(**options) as fabric:
         loader = fabric.setup_dataloaders(DataLoader(range(count), batch_size=size, **loader or {}))
         losses = {} if loss is None else {"loss": partial(loss, fabric)}
-        return train(fabric, *set_up(fabric, Network(norm=norm)), loader, **losses), len(loader), said(fabric)
+        weights = train(fabric, *set_up(fabric, Network(norm=norm)), loader, **losses)
+        return {name: one.cpu() for name, one in weights.items()}, len(loader), said(fabric)
 
 
 @pytest.mark.rotate
@@ -180,7 +181,9 @@ def prefetch(fetcher, **options):
     with launched(**options) as fabric:
         model, optimizer = set_up(fabric, Network())
         loader = fabric.setup_dataloaders(DataLoader(range(19), batch_size=3))
-        return train(fabric, model, optimizer, fetcher(loader), epochs=1), said(fabric)
+        weights = train(fabric, model, optimizer, fetcher(loader), epochs=1)
+        fabric.barrier()
+        return weights, said(fabric)
 
 
 @pytest.mark.parametrize("fetcher", [one_ahead, in_a_thread])
@@ -225,8 +228,8 @@ def test_a_filler_counts_again_once_its_step_is_over(ranks):
 
 
 class Pairs:
-    def __init__(self, sampler):
-        self.sampler = sampler
+    def __init__(self, sampler, batch_size=2, drop_last=False):
+        self.sampler, self.batch_size, self.drop_last = sampler, batch_size, drop_last
 
     def __iter__(self):
         rows = list(self.sampler)
@@ -241,7 +244,6 @@ def see_rows(kind):
         "sampler": lambda: DataLoader(range(20), batch_size=3, sampler=SubsetRandomSampler(range(13))),
         "distributed": lambda: DataLoader(range(13), batch_size=3, sampler=DistributedSampler(range(13), seed=5)),
         "batches": lambda: DataLoader(range(13), batch_sampler=Pairs(range(13))),
-        "stateful": lambda: StatefulDataLoader(range(13), batch_size=3, shuffle=True),
     }
     with launched() as fabric, torch.no_grad():
         loader = fabric.setup_dataloaders(loaders[kind]())
@@ -249,13 +251,27 @@ def see_rows(kind):
         return [torch.cat(list(loader)).tolist() for _ in range(2)]
 
 
-@pytest.mark.parametrize("kind", ["shuffle", "workers", "sampler", "distributed", "batches", "stateful"])
+@pytest.mark.parametrize("kind", ["shuffle", "workers", "sampler", "distributed", "batches"])
 def test_the_shares_never_overlap_though_each_rank_has_a_seed_of_its_own(ranks, kind):
     mine, theirs = ranks(2).run(see_rows, kind)
     assert all(sorted(one + other) == list(range(13)) for one, other in zip(mine, theirs, strict=True))
     assert (mine[0] == mine[1]) == (kind == "batches")
     if kind == "shuffle":  # the order of ddp
         assert mine[0] == list(DistributedSampler(range(13), 2, 0, seed=5))
+
+
+def resume_a_loader(path):
+    with launched() as fabric:
+        first, second = (fabric.setup_dataloaders(StatefulDataLoader(range(13), batch_size=3)) for _ in range(2))
+        next(batches := iter(first))
+        fabric.save(path, {"loader": first})
+        fabric.load(path, {"loader": second})
+        return torch.cat(list(second)).tolist(), torch.cat(list(batches)).tolist(), said(fabric)
+
+
+def test_a_loader_with_a_state_is_padded_and_resumes(ranks, tmp_path):
+    (*mine, warned), (*theirs, _) = ranks(2).run(resume_a_loader, tmp_path / "saved")
+    assert mine == [[6, 8, 10, 12]] * 2 and theirs == [[7, 9, 11, 0]] * 2 and "count twice" in warned
 
 
 def differ_in_size():
@@ -267,6 +283,17 @@ def test_data_of_different_sizes_is_not_shared_out(ranks):
     assert all(
         "8 on rank 0 but 9" in one and "use_distributed_sampler" in one for one in ranks(2).errors(differ_in_size)
     )
+
+
+def use_an_earlier_fabrics_loader():
+    with launched() as first:
+        loader = first.setup_dataloaders(DataLoader(range(3)))
+        with launched():
+            list(loader)
+
+
+def test_a_loader_does_not_outlive_its_fabric(ranks):
+    assert all("another has been launched" in error for error in ranks(2).errors(use_an_earlier_fabrics_loader))
 
 
 def train_a_gan(fabric, steps):
@@ -311,7 +338,7 @@ def set_up_and_drop():
         train(fabric, model, optimizer, [torch.arange(2)])
         copy.deepcopy(fabric.strategy)
         weight = weakref.ref(model.head.weight)
-        del model, optimizer
+        model, optimizer = set_up(fabric, Network())
         gc.collect()
         return weight() is None
 
@@ -323,6 +350,4 @@ def test_a_model_that_the_script_has_dropped_is_freed(ranks):
 @pytest.mark.parametrize("count", [13, 15])
 def test_on_gpus(gpus, count):
     for weights, _, _ in gpus(2).run(fit, count, 3, accelerator="cuda"):
-        assert_same(
-            {name: one.cpu() for name, one in weights.items()}, train_alone(Network(0), strided(range(count), 2, 3))
-        )
+        assert_same(weights, train_alone(Network(0), strided(range(count), 2, 3)))
