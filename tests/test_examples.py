@@ -24,6 +24,7 @@ def run_example(name, cwd):
     [
         ("strategy", 0, 0.01),
         ("elastic", 0, 0.01),
+        ("fabric_loop", 0, 0.01),
         ("mixin", 0, 0.5),
         ("two_towers", 0.8, 1),
         ("language_model", 0, 0.1),
@@ -71,8 +72,8 @@ import sys
 from lightning.pytorch.strategies import StrategyRegistry
 before = {name: dict(entry) for name, entry in StrategyRegistry.items()}
 import lightning_ddpx
-assert not {"polars", "hydra"} & set(sys.modules)
+assert not {"polars", "hydra", "pytorch_lightning"} & set(sys.modules)
 assert all(StrategyRegistry[name] == entry for name, entry in before.items())
-assert set(StrategyRegistry) - set(before) == {"ddpx", "ddpx_spawn", "ddpx_fork", "ddpx_notebook"}
+assert set(StrategyRegistry) - set(before) == {name.replace("ddp", "ddpx") for name in before if "ddp" in name}
 """
     subprocess.run([sys.executable, "-c", program], check=True)
