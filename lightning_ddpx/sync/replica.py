@@ -2,19 +2,17 @@
 
 import contextlib
 import dataclasses
-import logging
-import warnings
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from lightning_ddpx._torch import call_with_split_graphs, in_backward, steps_in_backward, tree_leaves
 from lightning_ddpx.comm.collectives import copy_from
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.sync import notices
 from lightning_ddpx.sync.buffers import SharedBuffers
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors, checksums_of, warn_unless_identical
@@ -24,10 +22,7 @@ from lightning_ddpx.sync.reducer import Reducer
 from lightning_ddpx.sync.rows import find_tables
 from lightning_ddpx.sync.synchronizer import GradSyncStrategy
 
-log = logging.getLogger("lightning_ddpx")
-
 _SYNCS_BEFORE_NAMING_UNUSED = 100
-_MOST_NAMES = 20
 _NOT_COPIED = "With init_sync=False they stay so, and the ranks train different models."
 _OPEN: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 _KEPT: list["Replica"] = []  # those of the open runs, innermost last
@@ -107,17 +102,6 @@ class Replica:
     def row_tables(self) -> Collection[int]:
         """The ids of the tables whose gradients may travel by rows, and then reach every rank. The same on all."""
         return () if self.reducer is None else self.reducer.row_tables
-
-    def warn_of_strays(self, optimizers: Iterable[Optimizer]) -> None:
-        known = set(map(id, self.module.parameters()))
-        stepped = [one for optimizer in optimizers for group in optimizer.param_groups for one in group["params"]]
-        strays = [one for one in stepped if id(one) not in known and one.requires_grad]
-        if strays and self.has_peers and self.team.rank == 0:
-            warnings.warn(
-                f"An optimizer holds {len(strays)} parameter(s) that are not part of the module, the first of shape "
-                f"{tuple(strays[0].shape)}. Their gradients are not averaged, so they will differ between ranks.",
-                stacklevel=2,
-            )
 
     def refuse_steps_in_backward(self) -> None:
         names = [name for name, parameter in self._inventory.parameters.items() if steps_in_backward(parameter)]
@@ -225,16 +209,7 @@ class Replica:
         if self.reducer is None or self.team.rank != 0 or self._has_named_unused or not self._syncs:
             return
         self._has_named_unused = True
-        names = [
-            name
-            for index, (name, parameter) in enumerate(self._inventory.parameters.items())
-            if index in self.reducer.never_used and parameter.requires_grad
-        ]
-        if names:
-            listed = ", ".join(names[:_MOST_NAMES])
-            if len(names) > _MOST_NAMES:
-                listed += f" and {len(names) - _MOST_NAMES} more"
-            log.warning(f"Unused parameters: no rank had a gradient for {listed} in the first {self._syncs} steps.")
+        notices.name_unused(self._inventory.parameters, self.reducer.never_used, self._syncs)
 
     @property
     def _buffers(self) -> SharedBuffers | None:

@@ -24,6 +24,7 @@ from lightning_ddpx.sharding.clipping import clip_by_value
 from lightning_ddpx.sync.batchnorm import restore_batch_norm, synchronize_batch_norm
 from lightning_ddpx.sync.comparing import check_same_settings, check_same_tensors
 from lightning_ddpx.sync.inventory import Inventory, shard_tables, sharded_names
+from lightning_ddpx.sync.notices import warn_of_strays
 from lightning_ddpx.sync.replica import Replica
 from lightning_ddpx.trainer.bookmarks import is_restored, keeping_bookmark, note_end
 from lightning_ddpx.trainer.checkpoints import save_together
@@ -129,7 +130,8 @@ class Run(Scope):
         scaler = getattr(plugin, "scaler", None)
         self.model = trainer.model
         self.train(replica, lambda: trainer.optimizers, check_every)
-        replica.warn_of_strays(trainer.optimizers)
+        if replica.has_peers and self.team.rank == 0:
+            warn_of_strays(replica.module, trainer.optimizers)
         observer = self._find_observer()
         if observer and shard_optimizer and replica.has_peers:
             rank_zero_info(f"ddpx: {observer} may read gradients, so every rank gets all, and a step sends more.")
