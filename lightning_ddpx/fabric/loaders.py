@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
@@ -17,9 +18,11 @@ from lightning_ddpx.data.sharding import (
     shard_loader,
     with_source,
 )
+from lightning_ddpx.fabric.decisions import Habit
 from lightning_ddpx.fabric.feed import Feed, History, Plan
 from lightning_ddpx.fabric.private.loaders import sampler_inside
 from lightning_ddpx.fabric.run import Run
+from lightning_ddpx.fabric.steps import ALL_ROWS
 from lightning_ddpx.sync.comparing import check_same_settings
 
 _SEED: Call[int | None] = Call("setting up a loader", filler=Filler.COUNTS, idle=Idle.MUST_CALL)
@@ -69,7 +72,9 @@ class _Reader:
     def count_steps(self) -> int:
         if self._dealer is not None and self._is_plain:
             return self._dealer.count_steps()
-        return max(length or 0 for length in self._lengths) if self._has_first_length else len(self.loader)
+        # A loop that needs no other rank ends with this one's data.
+        may_train = torch.is_grad_enabled() and self._history.habit != Habit.QUIET
+        return max(filter(None, self._lengths), default=0) if may_train and self._has_first_length else len(self.loader)
 
     def read(self) -> Iterator[Any]:
         if not self._run.is_open:
@@ -93,7 +98,17 @@ class _Reader:
         if self._dealer is not None and self._is_plain:
             return Plan(self._dealer.hands_of_pass(), is_strided=self._dealer.rule.is_strided)
         is_even = self._is_plain and self._has_first_length and len(set(self._lengths)) == 1
-        return Plan(None, is_even)
+        return Plan(is_even=is_even, own_rows=self._rows_before_padding)
+
+    def _rows_before_padding(self, step: int) -> slice:
+        """Fabric's sampler repeats at most one sample on a rank, as its last."""
+        sampler: Any = self.loader.sampler
+        is_padded = self._is_plain and isinstance(sampler, DistributedSampler) and _order_of(sampler) is not None
+        if not is_padded or hasattr(self.loader, "state_dict"):  # that one may have begun in the middle
+            return ALL_ROWS
+        size = self.loader.batch_size or 1
+        rows = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+        return slice(0, rows - step * size) if rows < min(len(sampler), (step + 1) * size) else ALL_ROWS
 
     @property
     def _has_first_length(self) -> bool:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from lightning_ddpx._torch import UNSCALE_METHOD, tree_map_only
 from lightning_ddpx.comm.team import Team
 from lightning_ddpx.run import collectives
-from lightning_ddpx.run.patches import wrapped
+from lightning_ddpx.run.patches import assigned, wrapped
 from lightning_ddpx.run.shards import check_same_gradients, share_overflow
 from lightning_ddpx.sharding.arrivals import Arrivals
 from lightning_ddpx.sharding.embedding import shards_in
@@ -26,7 +26,7 @@ class Optimizers(contextlib.ExitStack):
     def __init__(self, team: Team, device: torch.device, shard_optimizer: bool) -> None:
         super().__init__()
         self._team, self._device = team, device
-        self._has_tables = False
+        self._has_tables = self._is_joining = False
         self._sharded: ShardedOptimizers | None = None
         if shard_optimizer and team.size > 1:
             sharded = ShardedOptimizers(team, split_tables, Arrivals(team, nn.Module(), list, list))
@@ -46,6 +46,7 @@ class Optimizers(contextlib.ExitStack):
             check_state_can_be_joined(optimizer)
         if self._sharded is not None:
             self._sharded.adopt(optimizer)
+            self.callback(optimizer.register_state_dict_pre_hook(self._refuse_a_share).remove)
         optimizer.register_load_state_dict_pre_hook(self._own_part)
 
     def watch_scaler(self, scaler: Any) -> None:
@@ -63,11 +64,19 @@ class Optimizers(contextlib.ExitStack):
 
     def whole_state(self, optimizer: Optimizer, for_all: bool) -> State:
         """All ranks call it together. Without `for_all`, only rank 0's is complete."""
-        state = whole_state(self._team, optimizer, split_tables(), is_sharded=self._sharded is not None)
+        with assigned(self, "_is_joining", True):
+            state = whole_state(self._team, optimizer, split_tables(), is_sharded=self._sharded is not None)
         if not for_all:
             return state
         on_host = tree_map_only(Tensor, Tensor.cpu, state) if self._team.rank == 0 else None
         return collectives.broadcast(self._team, on_host, 0)
+
+    def _refuse_a_share(self, _: Optimizer) -> None:
+        if not self._is_joining:
+            raise RuntimeError(
+                "With shard_optimizer=True, this optimizer holds only one rank's share of its state. Pass it to "
+                "fabric.save, or call state_dict on all ranks, on the optimizer that fabric.setup has returned."
+            )
 
     def _own_part(self, optimizer: Optimizer, state: State) -> State | None:
         if not self.is_split(optimizer):

@@ -12,7 +12,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from lightning_ddpx.comm.reports import RankError, name_ranks
 from lightning_ddpx.comm.team import DEFAULT_GRACE_SECONDS, Team
 from lightning_ddpx.fabric.optimizers import Optimizers
 from lightning_ddpx.fabric.steps import Steps
@@ -24,9 +23,6 @@ from lightning_ddpx.run.replicas import Replicas
 from lightning_ddpx.sync.comparing import check_same_settings
 from lightning_ddpx.sync.wrapper import DistributedDataParallel, replica_of
 
-_ENDED_EARLY = (
-    'The last loop over a loader had fewer batches on {ranks}. If that is the cause, set DDPXStrategy(uneven="pad").'
-)
 _OPEN: list["Run"] = []
 
 
@@ -81,8 +77,6 @@ class Run(contextlib.ExitStack):
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks why this one fails. They are then out of step, so a later launch connects afresh."""
         self.evenness.explain(error)
-        if isinstance(error, RankError) and self.steps.gone and "uneven=" not in str(error):
-            error.args = (f"{error}\n{_ENDED_EARLY.format(ranks=name_ranks(self.steps.gone))}",)
         if (monitor := self.team.monitor) is not None:
             monitor.announce(describe_failure(self.team.rank, error))
             monitor.free_device()

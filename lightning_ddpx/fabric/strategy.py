@@ -83,13 +83,16 @@ class StrategyHooks(options.Options, Launching):
     @property
     def own_rows(self) -> slice:
         """Which rows of the current batch count. All, but for those that were repeated to keep this rank in step."""
-        return self._run.steps.own_rows
+        return self._run.steps.own_rows()
 
     def __repr__(self) -> str:
         return describe_strategy(f"{fabric_of(self).__name__}.Fabric")
 
+    def __deepcopy__(self, _: Any) -> "StrategyHooks":
+        """A module that has been set up holds its strategy, and users copy modules."""
+        return self
+
     def __getstate__(self) -> dict[str, Any]:
-        """A LightningModule holds its Fabric, and users copy modules."""
         return vars(self) | {"_launched": None}
 
     # Starting and ending
@@ -197,11 +200,11 @@ class StrategyHooks(options.Options, Launching):
         return collectives.decide(self._ranks, decision, unanimous=all)
 
     def all_reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        with self._run.steps.users_collective():
+        with self._run.steps.fabrics_collective("fabric.all_reduce"):
             return collectives.reduce(self._team(group), tensor, reduce_op, self._run.evenness)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        with self._run.steps.users_collective():
+        with self._run.steps.fabrics_collective("fabric.all_gather", sync_grads):
             return collectives.all_gather(self._team(group), tensor, sync_grads, self._run.evenness)
 
     @property

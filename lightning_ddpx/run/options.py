@@ -114,9 +114,9 @@ def check_duration(name: str, value: float | timedelta) -> float:
 
 
 def check_sharding(shard_optimizer: Any, grad_sync: str) -> bool:
-    if check_flag("shard_optimizer", shard_optimizer) and grad_sync == "no_sync":
+    if (shards := check_flag("shard_optimizer", shard_optimizer)) and grad_sync == "no_sync":
         raise ValueError("shard_optimizer=True needs averaged gradients, so it contradicts grad_sync='no_sync'.")
-    return shard_optimizer
+    return shards
 
 
 def check_interval(name: str, value: Any) -> int | None:

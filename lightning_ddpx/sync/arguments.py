@@ -71,9 +71,9 @@ def resolve(owner: str, bucket_size_mb: float, broadcast_buffers: Any, torchs: M
 
 
 def check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not (isinstance(value, int) and value in (0, 1)):
         raise ValueError(f"{name} must be True or False, not {value!r}.")
-    return value
+    return bool(value)
 
 
 def _bucket_size(bucket_size_mb: float, given: Mapping[str, Any]) -> float:

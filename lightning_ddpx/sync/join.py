@@ -9,6 +9,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from lightning_ddpx._torch import in_backward
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.collectives import copy_from
+from lightning_ddpx.comm.foreign import unwatched
 from lightning_ddpx.sync.inventory import Inventory, tables_in
 from lightning_ddpx.sync.replica import Replica
 
@@ -42,7 +43,8 @@ class Shadow(JoinHook):
         """On a rank that has an input."""
         if in_backward():  # recomputed by activation checkpointing
             return
-        notice: Any = Join.notify_join_context(wrapper)
+        with unwatched():
+            notice: Any = Join.notify_join_context(wrapper)
         self._agree(_Pass(self._replica.is_syncing, self._replica.module.training))
         if notice is not None:
             notice.wait()
@@ -51,8 +53,7 @@ class Shadow(JoinHook):
         replica, team = self._replica, self._team
         if not replica.has_peers or not (theirs := self._agree(None)).is_syncing:
             return
-        if replica.reducer is not None and not replica.reducer.has_unsynced:
-            replica.module.zero_grad()  # those of its last step
+        replica.module.zero_grad()  # as in torch, it adds nothing
         idle = replace(team.world.step, is_idle=True)
         with team.world.following(lambda: idle), replica.syncing(True), torch.enable_grad():
             replica.before_forward(theirs.is_training)
@@ -64,7 +65,7 @@ class Shadow(JoinHook):
         """Only the ranks that went on to the end have taken every step."""
         replica, self.is_over = self._replica, True
         if replica.has_peers:
-            source = self._team.exchange(_END, is_last_joiner).values().index(True)
+            source = max(rank for rank, is_last in self._team.exchange(_END, is_last_joiner).facts.items() if is_last)
             copy_from(self._team, source, list(Inventory(replica.module).parameters.values()))
             replica.take_buffers_from(source)
             replica.share_buffers()
@@ -73,6 +74,6 @@ class Shadow(JoinHook):
 
     def _agree(self, mine: _Pass | None) -> _Pass:
         passes = {rank: one for rank, one in self._team.exchange(_PASS, mine).facts.items() if one is not None}
-        self._replica.take_buffers_from(min(passes))
+        self._replica.take_buffers_from(max(passes))  # as in torch
         self._replica.scale_means(1 if self._divides_by_all else self._team.size / len(passes))
         return passes[min(passes)]

@@ -91,10 +91,6 @@ class Reducer:
     def buckets(self) -> list[Bucket]:
         return self.layout.buckets
 
-    @property
-    def has_unsynced(self) -> bool:
-        return bool(self._fresh)
-
     # Setting up
 
     def hook_into_backward(

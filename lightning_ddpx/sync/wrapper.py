@@ -1,6 +1,7 @@
 """The data-parallel wrapper. It works without Lightning."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -11,7 +12,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_ddpx._torch import tree_map_only
-from lightning_ddpx.comm.groups import check_backend, connect
+from lightning_ddpx.comm.groups import check_backend, connect, working_alone
 from lightning_ddpx.sync import arguments
 from lightning_ddpx.sync.comm_hook import CommHook
 from lightning_ddpx.sync.inventory import Inventory
@@ -38,6 +39,8 @@ class DistributedDataParallel(nn.Module, Joinable):
 
     # For code that asks torch's wrapper how it behaves.
     find_unused_parameters = True
+    gradient_as_bucket_view = True
+    require_forward_param_sync = True
     static_graph = False
 
     def __init__(
@@ -55,8 +58,6 @@ class DistributedDataParallel(nn.Module, Joinable):
     ) -> None:
         super().__init__()
         Joinable.__init__(self)
-        if isinstance(broadcast_buffers, int):  # such as 0 from a command line
-            broadcast_buffers = bool(broadcast_buffers)
         chosen = arguments.resolve(type(self).__name__, bucket_size_mb, broadcast_buffers, torchs)
         self.module = module
         self.training = module.training
@@ -162,13 +163,29 @@ class DistributedDataParallel(nn.Module, Joinable):
     def extra_repr(self) -> str:
         return self._replica.describe()
 
+    def _set_static_graph(self) -> None:
+        """Needless, but libraries call it on torch's wrapper."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "DistributedDataParallel":
+        """For an average of the weights. One rank may make it alone, so it cannot be trained."""
+        with working_alone():
+            twin = DistributedDataParallel(copy.deepcopy(self.module, memo), self.device_ids)
+        for parameter in twin.parameters() if self._replica.has_peers else ():
+            if parameter.requires_grad:
+                parameter.register_hook(_refuse_gradient)
+        return twin
+
     def __getstate__(self) -> NoReturn:
-        raise TypeError("A copy of the wrapper would not synchronise. Copy or save its `.module` instead.")
+        raise TypeError("A pickle of the wrapper would not synchronise. Save its `.module` instead.")
 
 
 def replica_of(wrapper: DistributedDataParallel) -> Replica:
     """A function, so that the wrapper's public members stay few."""
     return wrapper._replica
+
+
+def _refuse_gradient(_: Tensor) -> NoReturn:
+    raise RuntimeError("A copy of the wrapper does not synchronise. Freeze it, or copy `.module` and wrap that.")
 
 
 def _group_of(group: Any, mesh: DeviceMesh | None) -> dist.ProcessGroup | None:

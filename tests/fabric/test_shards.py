@@ -62,6 +62,15 @@ def test_a_checkpoint_is_an_ordinary_one_and_resumes_on_other_ranks(ranks, tmp_p
         assert_same((weights, epoch), (want, 2))
 
 
+def ask_for_a_share():
+    with launched(shard_optimizer=True) as fabric:
+        set_up(fabric, Network())[1].optimizer.state_dict()
+
+
+def test_one_ranks_share_cannot_be_saved_by_mistake(ranks):
+    assert all("fabric.save" in error for error in ranks(2).errors(ask_for_a_share))
+
+
 def clip(**how):
     with launched() as fabric:
         model, optimizer = set_up(fabric, WithTable("split"))

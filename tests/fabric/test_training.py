@@ -71,6 +71,18 @@ def test_our_collectives_and_losses_give_one_processs_gradient(ranks, loss, coun
         assert not warned
 
 
+def with_a_look_in_eval_mode(fabric, model, rows):
+    loss = mean_of_all_rows(fabric, model, rows)
+    model.eval()(rows)
+    model.train()
+    return loss
+
+
+def test_a_filler_stays_one_between_its_loss_and_its_backward(ranks):
+    for weights, _, _ in ranks(2).run(fit, 13, 3, with_a_look_in_eval_mode):
+        assert_same(weights, train_alone(Network(0), in_batches(range(13), 6)))
+
+
 def with_torchs_gather(fabric, model, rows):
     dist.all_gather([torch.empty_like(rows) for _ in range(fabric.world_size)], rows)
     return model(rows).mean()
@@ -91,8 +103,11 @@ def test_code_that_counts_on_even_ranks_is_padded_as_under_ddp(ranks, count, los
     assert warning in results[0][2] and bool(warning) == bool(results[0][2])
 
 
-def test_a_gather_in_a_loop_of_one_uneven_step_names_the_setting(ranks):
-    assert all('uneven="pad"' in error for error in ranks(2).errors(fit, 3, 3, with_torchs_gather))
+@pytest.mark.parametrize(
+    ("loss", "count"), [(with_torchs_gather, 3), (with_fabrics_gather, 3), (with_fabrics_gather, 1)]
+)
+def test_a_gather_in_a_loop_of_one_uneven_step_names_the_setting(ranks, loss, count):
+    assert all('uneven="pad"' in error for error in ranks(2).errors(fit, count, 3, loss))
 
 
 def test_batch_norm_is_not_left_with_one_row(ranks):
@@ -182,11 +197,10 @@ def prefetch(fetcher, **options):
         model, optimizer = set_up(fabric, Network())
         loader = fabric.setup_dataloaders(DataLoader(range(19), batch_size=3))
         weights = train(fabric, model, optimizer, fetcher(loader), epochs=1)
-        fabric.barrier()
         return weights, said(fabric)
 
 
-@pytest.mark.parametrize("fetcher", [one_ahead, in_a_thread])
+@pytest.mark.parametrize("fetcher", [one_ahead, in_a_thread, list])
 def test_a_loop_that_fetches_ahead_is_padded(ranks, fetcher):
     (weights, warned), (others, _) = ranks(2).run(prefetch, fetcher)
     assert_same([weights, others], [train_alone(Network(0), padded(19, 2, 3), epochs=1)] * 2)
@@ -194,8 +208,7 @@ def test_a_loop_that_fetches_ahead_is_padded(ranks, fetcher):
 
 
 def test_fetching_ahead_without_padding_names_the_setting(ranks):
-    for error in ranks(2).errors(prefetch, one_ahead, uneven="exact") + ranks(2).errors(prefetch, list):
-        assert 'uneven="pad"' in error
+    assert all('uneven="pad"' in error for error in ranks(2).errors(prefetch, one_ahead, uneven="exact"))
 
 
 def pair_loaders(counts):
@@ -209,22 +222,26 @@ def pair_loaders(counts):
 def test_a_rank_is_left_out_only_if_none_of_its_loaders_has_a_batch(ranks, counts):
     one, other = (strided(range(count), 2, 3) for count in counts)
     steps = [
-        {r: torch.cat([a.get(r, a[0]), b.get(r, b[0])]) for r in a.keys() | b.keys()}
+        {r: torch.cat([a.get(r, torch.tensor([0])), b.get(r, torch.tensor([0]))]) for r in a.keys() | b.keys()}
         for a, b in zip(one, other, strict=True)
     ]
     assert_same(ranks(2).run(pair_loaders, counts), [train_alone(Network(0), steps, epochs=1)] * 2)
 
 
-def leave_an_iterator_open():
+def leave_an_iterator_open(steps):
     with launched() as fabric:
         model, optimizer = set_up(fabric, Network())
         batches = iter(fabric.setup_dataloaders(DataLoader(range(13), batch_size=3)))
-        train(fabric, model, optimizer, itertools.islice(batches, 3), epochs=1)
+        train(fabric, model, optimizer, itertools.islice(batches, steps), epochs=1)
+        if steps == 2:  # as a loop does that fetches, and then sees that it has reached its last step
+            next(batches)
+            model.eval()(torch.arange(2))
         return all_gather_with_grad(torch.tensor([rank()])).tolist()
 
 
-def test_a_filler_counts_again_once_its_step_is_over(ranks):
-    assert ranks(2).run(leave_an_iterator_open) == [[0, 1]] * 2
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_filler_counts_again_once_its_step_is_over(ranks, steps):
+    assert ranks(2).run(leave_an_iterator_open, steps) == [[0, 1]] * 2
 
 
 class Pairs:
@@ -248,7 +265,7 @@ def see_rows(kind):
     with launched() as fabric, torch.no_grad():
         loader = fabric.setup_dataloaders(loaders[kind]())
         assert len(loader.dataset) >= 13
-        return [torch.cat(list(loader)).tolist() for _ in range(2)]
+        return [torch.cat([rows[fabric.strategy.own_rows] for rows in loader]).tolist() for _ in range(2)]
 
 
 @pytest.mark.parametrize("kind", ["shuffle", "workers", "sampler", "distributed", "batches"])
@@ -332,11 +349,26 @@ def test_a_compiled_model(ranks):
     assert_same(ranks(2).run(compile_first), [train_alone(Network(0), strided(range(13), 2, 3))] * 2)
 
 
+def average_weights(trains_the_copy):
+    with launched() as fabric:
+        model, optimizer = set_up(fabric, Network())
+        average = copy.deepcopy(model)
+        train(fabric, model, optimizer, [torch.arange(2)])
+        losses = average(torch.arange(2))
+        if trains_the_copy:
+            losses.sum().backward()
+        return losses.detach()
+
+
+def test_a_copy_of_the_model_can_be_used_but_not_trained(ranks):
+    assert_same(ranks(2).run(average_weights, False), [Network(0)(torch.arange(2)).detach()] * 2)
+    assert all("does not synchronise" in error for error in ranks(2).errors(average_weights, True))
+
+
 def set_up_and_drop():
     with launched() as fabric:
         model, optimizer = set_up(fabric, Network())
         train(fabric, model, optimizer, [torch.arange(2)])
-        copy.deepcopy(fabric.strategy)
         weight = weakref.ref(model.head.weight)
         model, optimizer = set_up(fabric, Network())
         gc.collect()
