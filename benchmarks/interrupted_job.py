@@ -90,7 +90,7 @@ def main(
     options = {"num_workers": workers, "persistent_workers": persistent and workers > 0}
     train, validation = DataLoader(Noisy(83), 4, shuffle=True, **options), DataLoader(Noisy(21), 2, num_workers=workers)
     saved = max(folder.glob("*.ckpt"), key=os.path.getmtime, default=None)
-    trainer.fit(model := Regression(folder), train, validation, ckpt_path=saved, weights_only=True)
+    trainer.fit(model := Regression(folder), train, validation, ckpt_path=saved)
     torch.save(model.state_dict(), folder / f"weights {trainer.global_rank}")
 
 

@@ -3,7 +3,10 @@
 import importlib
 import os
 
+import pytest
+
 import lightning_ddpx
+from lightning_ddpx.trainer.private import versions
 from tests.programs import PACKAGE
 
 NAME = os.environ.get(PACKAGE, "lightning.pytorch")
@@ -32,5 +35,8 @@ SIGTERMException = L.utilities.exceptions.SIGTERMException
 SLURMEnvironment = fabric.plugins.environments.SLURMEnvironment
 StochasticWeightAveraging = L.callbacks.StochasticWeightAveraging
 Tuner = L.tuner.Tuner
-WeightAveraging = L.callbacks.WeightAveraging
 seed_everything = L.seed_everything
+
+VERSION = versions.parse(L.__version__)
+WEIGHTS_ONLY = {"weights_only": True} if VERSION >= versions.WEIGHTS_ONLY else {}  # for `Trainer.fit`
+needs_weight_averaging = pytest.mark.skipif(VERSION < versions.WEIGHT_AVERAGING, reason="WeightAveraging came in 2.6")

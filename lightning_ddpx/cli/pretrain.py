@@ -24,6 +24,7 @@ from lightning_ddpx.cli.resume import check_changes, check_resumable
 from lightning_ddpx.meds import MEDSDataModule
 from lightning_ddpx.meds.checkpoint import read_checkpoint
 from lightning_ddpx.run.atomic import write_text
+from lightning_ddpx.trainer.private.versions import loading_options
 
 SUMMARY = "summary.json"
 _FROM_CHECKPOINT = ("embeddings.parquet", "probe.json", "probe.png", "predictions")
@@ -53,7 +54,8 @@ def pretrain(settings: dict[str, Any], given: set[str]) -> None:
 
     # A restart is a part of one run, whose `before` is the untrained model's.
     before = _score(trainer, model, data, None if settings.get("resume") else ckpt_path)
-    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, weights_only=True)
+    # Before 2.6 Lightning would unpickle anything, but `read_checkpoint` has refused such a file.
+    trainer.fit(model, datamodule=data, ckpt_path=ckpt_path, **loading_options(trainer, weights_only=True))
     exit_if_terminated(trainer)
     if (step := diverged_at(trainer)) is not None:
         (output_dir / FACTS).unlink(missing_ok=True)
@@ -89,7 +91,8 @@ def _score(trainer: Trainer, model: LightningModule, data: MEDSDataModule, ckpt_
         return {}
     # Under spawn each call has new processes, and each would start a log of its own.
     loggers, trainer.loggers = trainer.loggers, []
-    results = trainer.validate(model, datamodule=data, ckpt_path=ckpt_path, verbose=False, weights_only=True)
+    options = loading_options(trainer, weights_only=True)
+    results = trainer.validate(model, datamodule=data, ckpt_path=ckpt_path, verbose=False, **options)
     trainer.loggers = loggers
     exit_if_terminated(trainer)
     return dict(results[0]) if results else {}

@@ -13,6 +13,7 @@ from lightning_ddpx.run.evenness import Evenness
 from lightning_ddpx.run.resume import bookmark
 from lightning_ddpx.run.resume.bookmark import Position
 from lightning_ddpx.sync.reducer import Reducer
+from lightning_ddpx.trainer.endings import STOPPED_BY
 from lightning_ddpx.trainer.private.bookmarking import Keeper, counters_of
 from lightning_ddpx.trainer.private.marks import Marks
 
@@ -115,4 +116,5 @@ def _entry(keeper: Keeper, is_together: bool) -> Entry | None:
     if is_together and keeper.marks.stage == bookmark.ENDED:
         _ = keeper.trainer.callback_metrics  # reading them takes in the epoch's values, which a scheduler may follow
     mark = keeper.marks.current()
-    return None if mark is None else bookmark.write(keeper.team, mark.position, mark.share, is_together)
+    entry = None if mark is None else bookmark.write(keeper.team, mark.position, mark.share, is_together)
+    return entry | {STOPPED_BY: sorted(keeper.stopped_by)} if entry and keeper.stopped_by else entry

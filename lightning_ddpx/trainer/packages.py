@@ -31,6 +31,11 @@ def fabric_of(owner: Any) -> Any:
     return sys.modules[_names(owner.__class__)[1]]
 
 
+def home_of(owner: Any) -> Any:
+    """`lightning`, `pytorch_lightning` or `lightning_fabric`, whose version is the one that counts for the object."""
+    return sys.modules[_home(owner.__class__)]
+
+
 def loaded_packages() -> list[Any]:
     return [sys.modules[name] for name in ("lightning.pytorch", "pytorch_lightning") if name in sys.modules]
 
@@ -54,7 +59,11 @@ def describe_strategy(user: str) -> str:
     return f"<DDPXStrategy for {user} ({others})>"
 
 
-@functools.lru_cache(maxsize=256)
 def _names(kind: type) -> tuple[str, str]:
+    return _WITH_FABRIC[_home(kind)]
+
+
+@functools.lru_cache(maxsize=256)
+def _home(kind: type) -> str:
     homes = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return _WITH_FABRIC[next((home for home in homes if home in _WITH_FABRIC), "lightning")]
+    return next((home for home in homes if home in _WITH_FABRIC), "lightning")

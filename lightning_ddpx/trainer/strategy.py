@@ -41,6 +41,7 @@ from lightning_ddpx.trainer.private.compat import running_trainer_of, trainer_of
 from lightning_ddpx.trainer.private.for_lightning import StrategyBase
 from lightning_ddpx.trainer.private.launchers import Launching
 from lightning_ddpx.trainer.private.mixups import explain_mixups
+from lightning_ddpx.trainer.private.versions import loading_options, loads_weights_only
 
 _ALONE_AFTER_FAILURE = (
     "The run has failed, so until it has ended, a reduce or gather on rank {rank} gives only that rank's own values."
@@ -293,10 +294,10 @@ class StrategyHooks(Launching):
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         has_tables = self.lightning_module is not None and shards_in(self._module)
         if has_tables and checkpoints.is_plain(self.checkpoint_io):
-            mapped = checkpoints.map_checkpoint(checkpoint_path, weights_only)
+            mapped = checkpoints.map_checkpoint(checkpoint_path, loads_weights_only(self, weights_only))
             if mapped is not None:
                 return mapped
-        return super().load_checkpoint(checkpoint_path, weights_only)
+        return super().load_checkpoint(checkpoint_path, **loading_options(self, weights_only))
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         whole = checkpoint["optimizer_states"]

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from lightning_ddpx import ContrastiveModule, DistEmbedding, RetrievalMetrics
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, load_encoder
 from tests.cli.conftest import command_here
+from tests.package import WEIGHTS_ONLY
 from tests.ranks import rank
 from tests.trainer.jobs import trainer
 
@@ -52,7 +53,7 @@ def fit(model, strategy=None, ckpt_path=None, **options):
     """Two steps an epoch, on however many ranks there are."""
     job = trainer(strategy if world_size() > 1 else "auto", **options)
     loader = DataLoader(range(24), 12 // world_size())
-    job.fit(model, loader, loader, ckpt_path=ckpt_path, weights_only=True)
+    job.fit(model, loader, loader, ckpt_path=ckpt_path, **WEIGHTS_ONLY)
     return job
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from lightning_ddpx._torch import tree_leaves
 from lightning_ddpx.comm.groups import find_team
-from tests.package import Checkpoint, L
+from tests.package import WEIGHTS_ONLY, Checkpoint, L
 from tests.ranks import rank
 from tests.trainer.jobs import X, Y, trainer
 
@@ -136,7 +136,7 @@ def fit(loader, path=None, seed=0, module=Job, validation=None, callbacks=(), **
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         validation = DataLoader(Rows(5), 2) if validation is None else validation()
-        job.fit(model, loader(), validation, ckpt_path=path, weights_only=True)
+        job.fit(model, loader(), validation, ckpt_path=path, **WEIGHTS_ONLY)
     return model, job, [str(one.message) for one in caught if "resum" in str(one.message)]
 
 

@@ -14,11 +14,13 @@ from torch.utils.data import DataLoader, Sampler
 from lightning_ddpx.data.randomness import pack, set_state, state_of, unpack
 from tests.meds.folders import disk_of
 from tests.package import (
+    WEIGHTS_ONLY,
     EarlyStopping,
+    L,
     LambdaCallback,
     OnExceptionCheckpoint,
     StochasticWeightAveraging,
-    WeightAveraging,
+    needs_weight_averaging,
 )
 from tests.ranks import rank
 from tests.resume.jobs import Counting, Job, Rows, SaveEverywhere, Stateless, fit, outcome
@@ -69,7 +71,8 @@ ENDINGS = {
         lambda: EarlyStopping("val_loss", min_delta=1e9, patience=1),
         {"min_epochs": 3},
     ),
-    "an average": (WeightAveraging, {}),
+    "early stopping in the first epoch": (lambda: EarlyStopping("val_loss", stopping_threshold=1e9), {}),
+    "an average": (lambda: L.callbacks.WeightAveraging(), {}),
     "SWA": (lambda: StochasticWeightAveraging(0.01, swa_epoch_start=2, device=None), {}),
 }
 
@@ -84,9 +87,12 @@ def restart_at_the_end(folder, ending):
     ]
 
 
-@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    "ending", [pytest.param(one, marks=needs_weight_averaging if one == "an average" else ()) for one in ENDINGS]
+)
 def test_a_job_that_is_killed_after_its_last_checkpoint_ends_as_it_would_have(ranks, tmp_path, ending):
-    assert ranks(2).run(restart_at_the_end, tmp_path, ending) == [[True, True]] * 2
+    results = ranks(2).run(restart_at_the_end, tmp_path, ending)
+    assert results == [[True] * (1 if "first epoch" in ending else 2)] * 2
 
 
 class OwnDropout(Job):
@@ -240,7 +246,7 @@ def resume_edited(folder, edit):
     torch.save(checkpoint, path := folder / f"edited by {rank()}.ckpt")
     if edit == "ddp":
         job = trainer("ddp", max_epochs=1)
-        job.fit(Job(plateau=None), in_order(), ckpt_path=path, weights_only=True)
+        job.fit(Job(plateau=None), in_order(), ckpt_path=path, **WEIGHTS_ONLY)
         return job.global_step
     return fit(in_order, path, max_epochs=1)[0].seen[0]
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from tests.package import Callback, OnExceptionCheckpoint, SIGTERMException, SLURMEnvironment, WeightAveraging
+from tests.package import Callback, L, OnExceptionCheckpoint, SIGTERMException, SLURMEnvironment, needs_weight_averaging
 from tests.ranks import Ranks, rank
 from tests.resume.jobs import Job, Rows, fit, outcome
 from tests.resume.test_same_ranks import shuffled, stream
@@ -105,9 +105,10 @@ class Averaged(Job):
         self.epochs += 1
 
     def configure_callbacks(self):
-        return WeightAveraging()
+        return L.callbacks.WeightAveraging()
 
 
+@needs_weight_averaging
 @pytest.mark.parametrize(("hook", "call"), [("on_validation_start", 2), ("on_train_batch_end", 6)])
 def test_ranks_do_not_stop_while_their_weights_are_swapped_for_an_average(ranks, tmp_path, hook, call):
     results = ranks(2).run(terminate_and_go_on, tmp_path, shuffled, hook, call, {"module": Averaged})

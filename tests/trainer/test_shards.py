@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_ddpx import DistEmbedding, predict_in_order
 from tests.oracles import assert_same, randn
-from tests.package import L, MixedPrecision, StepProfiler, WeightAveraging
+from tests.package import L, MixedPrecision, StepProfiler, needs_weight_averaging
 from tests.ranks import rank
 from tests.trainer.jobs import Validated, deal, mean_of_ranks, own, sgd, steps_of, train_alone, trainer
 from tests.trainer.test_module import Twins
@@ -196,13 +196,14 @@ def test_micro_batches_of_different_numbers(ranks):
 
 
 def average_then_evaluate(size):
-    model, job = Coded({} if size > 1 else None), job_of(size, callbacks=WeightAveraging())
+    model, job = Coded({} if size > 1 else None), job_of(size, callbacks=L.callbacks.WeightAveraging())
     job.fit(model, loader(size), loader(size, 1))
     job = job_of(size)
     scores = [stage(model, loader(size, 7), verbose=False) for stage in (job.validate, job.test)]
     return model.state_dict(), scores, predict_in_order(job, model, loader(size, 2))
 
 
+@needs_weight_averaging
 def test_shards_survive_weight_averaging_and_evaluation(ranks):
     assert_same(ranks(3).run(average_then_evaluate, 3), [average_then_evaluate(1)] * 3, 1e-9)
 

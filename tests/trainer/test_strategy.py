@@ -13,7 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader
 
 from tests.oracles import assert_same
-from tests.package import DDPXStrategy, EarlyStopping, L, StochasticWeightAveraging, Tuner, WeightAveraging
+from tests.package import DDPXStrategy, EarlyStopping, L, StochasticWeightAveraging, Tuner, needs_weight_averaging
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, Validated, X, in_batches, sgd, train_alone, trainer
 
@@ -38,7 +38,7 @@ def stop_early():
 
 
 def average_weights():
-    return [WeightAveraging()]
+    return [L.callbacks.WeightAveraging()]
 
 
 def average_stochastically():
@@ -88,7 +88,7 @@ def compiled():
     "more",
     [
         {"make_callbacks": stop_early, "max_epochs": 20},
-        {"make_callbacks": average_weights},
+        pytest.param({"make_callbacks": average_weights}, marks=needs_weight_averaging),
         {"make_callbacks": average_stochastically, "max_epochs": 4},
         {"kind": Quasi, "max_epochs": 1},
         {"kind": Gan},

@@ -17,7 +17,7 @@ from lightning_ddpx.run.patches import assigned, extended, wrapped
 from lightning_ddpx.run.resume import bookmark
 from lightning_ddpx.run.resume.model import WeightSample, switches_of
 from lightning_ddpx.run.resume.readers import NOT_EXACT, Readers
-from lightning_ddpx.trainer.endings import stop_again, take_averages
+from lightning_ddpx.trainer.endings import noting_stops, stop_again, take_averages
 from lightning_ddpx.trainer.packages import is_overridden, package_of, sigterm_class
 from lightning_ddpx.trainer.private.fetching import fetches_batches
 from lightning_ddpx.trainer.private.marks import Marks
@@ -44,6 +44,7 @@ class Keeper:
         self.is_restored = self.is_training = False
         self.is_after_batch = False
         self.has_only_the_end = False  # of this epoch
+        self.stopped_by: set[str] = set()  # the keys of `EarlyStopping` callbacks
         self.until_reload = contextlib.ExitStack()
 
     @contextlib.contextmanager
@@ -115,8 +116,8 @@ class FitLoop(AnyLoop):
     def run(self) -> None:
         if self.keeper.resumption is not None:
             self.keeper.resumption.begin_fit()
-            stop_again(self.trainer, self.keeper.resumption.checkpoint)
-        with assigned(self.keeper, "is_training", True):
+            stop_again(self.trainer, self.keeper.resumption.checkpoint, self.keeper.stopped_by)
+        with assigned(self.keeper, "is_training", True), noting_stops(self.trainer, self.keeper.stopped_by):
             super().run()
         if self.keeper.resumption is not None and not self.keeper.resumption.has_begun:
             take_averages(self.trainer)
@@ -216,8 +217,10 @@ class EpochLoop(AnyLoop):
         keeper.end_resumption()
         keeper.marks.begin_batches(resumption.position.stage)
         keeper.has_only_the_end = self.batch_progress.is_last_batch
-        if resumption.position.stage != bookmark.STEPPED:
-            self._skip_next_val = resumption.position.stage == bookmark.VALIDATED
+        if resumption.position.stage == bookmark.VALIDATED:
+            with assigned(self, "_should_check_val_fx", lambda _: False):
+                self.on_advance_end(data_fetcher)
+        elif resumption.position.stage != bookmark.STEPPED:
             self.on_advance_end(data_fetcher)
 
     def advance(self, data_fetcher: Any) -> None:

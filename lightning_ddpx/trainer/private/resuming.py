@@ -25,6 +25,7 @@ from lightning_ddpx.run.resume.plans import Rest
 from lightning_ddpx.run.resume.readers import NOT_EXACT
 from lightning_ddpx.run.resume.shares import share_for
 from lightning_ddpx.sync.inventory import Inventory
+from lightning_ddpx.trainer.private import versions
 from lightning_ddpx.trainer.private.marks import SEED_VARIABLE, Marks
 from lightning_ddpx.trainer.private.repeating import undoing_changes
 from lightning_ddpx.trainer.private.totals import restore_metrics
@@ -191,7 +192,7 @@ class Resumption:
 
     def stop_restarting(self) -> None:
         for loop in (self.fit, self.loop, self.loop.val_loop):
-            loop.on_iteration_done()
+            versions.stop_restarting(loop)
 
     def restore_buffers(self) -> None:
         buffers = Inventory(self.trainer.lightning_module).buffers()

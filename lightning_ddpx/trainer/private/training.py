@@ -17,6 +17,7 @@ from lightning_ddpx.run.patches import assigned, extended
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.sync.batchnorm import trains_local_batch_norm
 from lightning_ddpx.trainer.packages import package_of
+from lightning_ddpx.trainer.private import versions
 from lightning_ddpx.trainer.private.fetching import Loaders, StepsOwnIterator, VotingFetcher, fetches_batches
 from lightning_ddpx.trainer.private.signals import stopping_for_sigterm
 
@@ -69,7 +70,7 @@ class EpochLoop(_TrainingEpochLoop):
     def on_run_start(self, data_fetcher: Any) -> None:
         """After the hooks that start an epoch, which may change what a sampler draws."""
         scope, trainer, undo = self.scope, self.trainer, self.until_epoch_ends
-        is_iterated = trainer.current_epoch == 0 or trainer.fit_loop.is_resuming or self.restarting
+        is_iterated = trainer.current_epoch == 0 or versions.is_resuming(trainer.fit_loop) or self.restarting
         loaders = undo.enter_context(contextlib.closing(Loaders(scope.team, data_fetcher, is_iterated)))
         super().on_run_start(data_fetcher)
 
@@ -104,7 +105,7 @@ class EpochLoop(_TrainingEpochLoop):
 
     def _should_check_val_fx(self, data_fetcher: Any) -> bool:
         decision = super()._should_check_val_fx(data_fetcher)
-        if self.trainer._val_check_time_interval is None:  # type: ignore[attr-defined]
+        if not versions.validates_by_the_clock(self.trainer):
             return decision
         return any(self.scope.team.exchange(_VALIDATE, decision).values())  # each rank has a clock of its own
 
