@@ -69,6 +69,7 @@ current_backward = torch._C._current_graph_task_id  # a number for each pass, an
 current_node = torch._C._current_autograd_node
 will_run = torch._C._will_engine_execute_node  # in the pass that is running
 is_profiling = torch.autograd._profiler_enabled
+TELLS_OF_UNPACK_HOOKS = torch.__version__ >= "2.13"  # the oldest release in which we have seen it. 2.8 does not
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -85,8 +86,9 @@ def creation_number(node: Any) -> int:
 
 
 def count_saved_indices(node: Any) -> int | None:
-    """Of an embedding's backward. None if reading them would run a hook, such as a checkpoint's."""
-    return node._saved_indices.numel() if node._raw_saved_indices.unpack_hook is None else None
+    """Of an embedding's backward. None if reading them might run a hook, such as a checkpoint's."""
+    is_plain = TELLS_OF_UNPACK_HOOKS and node._raw_saved_indices.unpack_hook is None
+    return node._saved_indices.numel() if is_plain else None
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:

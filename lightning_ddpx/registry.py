@@ -7,6 +7,7 @@ version that we do not support.
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.machinery import ModuleSpec
@@ -14,16 +15,26 @@ from types import ModuleType
 from typing import Any
 
 from lightning_ddpx.run.options import register_names
+from lightning_ddpx.trainer.private.versions import SEEN
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 
 def register() -> None:
-    DDPXStrategy.register_strategies(importlib.import_module("lightning.pytorch.strategies").StrategyRegistry)
-    _after_import("pytorch_lightning.strategies", _register_with_pytorch_lightning)
+    _register_with(DDPXStrategy, importlib.import_module("lightning.pytorch.strategies"))
+    build = partial(_build, "lightning_ddpx.pytorch_lightning")
+    _after_import("pytorch_lightning.strategies", partial(_register_with, build))
 
 
-def _register_with_pytorch_lightning(strategies: ModuleType) -> None:
-    register_names(strategies.StrategyRegistry, partial(_build, "lightning_ddpx.pytorch_lightning"))
+def _register_with(build: Callable[..., Any], strategies: ModuleType) -> None:
+    try:
+        register_names(strategies.StrategyRegistry, build)
+    except Exception as error:  # it must not break the import for those who use other strategies
+        version = sys.modules[strategies.__name__.partition(".")[0]].__version__
+        warnings.warn(
+            f'strategy="ddpx" could not be registered with {strategies.__name__} {version} ({error!r}). Upgrade '
+            f"lightning-ddpx, or install a release from {SEEN[0]} to {SEEN[-1]}.",
+            stacklevel=1,
+        )
 
 
 def _build(module: str, **arguments: Any) -> Any:

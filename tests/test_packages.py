@@ -67,6 +67,26 @@ def test_both_train_as_one_process_in_the_same_ranks(ranks, float64):
     assert_same(ranks(2).run(fit_on_each_in_turn), [[(want, alone.encode(torch.arange(5))[0].detach())] * 3] * 2)
 
 
+def resume_on_the_other(name, folder):
+    def fit(package, path=None, **options):
+        model = TOWERS[package]()
+        job = package.Trainer(strategy="ddpx", accelerator="cpu", devices=2, max_epochs=3, **QUIET | options)
+        package.seed_everything(0 if path is None else 7, verbose=False)
+        job.fit(model, DataLoader(range(13), batch_size=2, shuffle=True), ckpt_path=path)
+        return model.state_dict(), job
+
+    package = sys.modules[name]
+    fit(package, max_steps=6)[1].save_checkpoint(folder / "last.ckpt")
+    return fit(other_than(package), folder / "last.ckpt")[0], fit(package)[0]
+
+
+@each_package
+def test_a_checkpoint_of_one_resumes_exactly_on_the_other(ranks, package, tmp_path):
+    """In .ci/run, they are also different releases."""
+    for resumed, unbroken in ranks(2).run(resume_on_the_other, package.__name__, tmp_path):
+        assert_same(resumed, unbroken, 0)
+
+
 @pytest.mark.parametrize("strategy", ["ddpx", "ddpx_fork", pytest.param("ddpx_spawn", marks=pytest.mark.full)])
 def test_pytorch_lightning_launches_its_ranks(strategy, tmp_path, float64):
     with Launch(tmp_path, environment={PACKAGE: "pytorch_lightning"}, strategy=strategy) as job:

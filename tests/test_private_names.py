@@ -1,6 +1,7 @@
 """Pins every private name of Lightning, torch and torchmetrics that the source uses, so that an upgrade fails here.
 
 The source is searched for such names, so none can be added without a pin, or outside the files that are meant for them.
+Lightning's pins are in trainer/private/pins.py, since they are also checked at run time.
 """
 
 import ast
@@ -13,26 +14,19 @@ from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 
-import lightning as L
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from lightning.fabric.utilities import data as fabric_data
-from lightning.fabric.utilities import distributed as fabric_distributed
-from lightning.fabric.utilities import optimizer as fabric_optimizer
-from lightning.pytorch import loops
-from lightning.pytorch.overrides import distributed as overrides
-from lightning.pytorch.strategies import DDPStrategy, launchers
-from lightning.pytorch.trainer import call, connectors
-from lightning.pytorch.trainer.connectors.logger_connector import result
-from lightning.pytorch.utilities import CombinedLoader, data
 from torch import nn
 
 import lightning_ddpx
 from lightning_ddpx import _torch
+from lightning_ddpx.trainer.private import pins
+from lightning_ddpx.trainer.private.pinning import Code, Hook
 from tests.ranks import TIMEOUT_SECONDS
-from tests.trainer.jobs import Stream, trainer
+from tests.trainer.jobs import Stream
 
 SOURCE = Path(lightning_ddpx.__file__).parent
 HOMES = ("_torch.py", "_torchmetrics.py", "trainer/private/")
@@ -49,129 +43,6 @@ KEY_SUFFIXES = {"_epoch", "_step"}  # of logged values
 
 # The path to each name from `owners()`. For a method that we call or override, its parameters.
 PINS = {
-    "trainer._accelerator_connector.use_distributed_sampler": None,
-    "trainer._data_connector._prepare_dataloader": "dataloader shuffle mode",
-    "trainer._signal_connector._sigterm_notifier_fn": "signum _",
-    "trainer._signal_connector.received_sigterm": None,
-    "trainer._signal_connector._original_handlers": None,
-    "trainer._signal_connector._slurm_sigusr_handler_fn": "signum _",
-    "trainer._signal_connector.register_signal_handlers": "",
-    "trainer._checkpoint_connector._ckpt_path": None,
-    "trainer._checkpoint_connector._loaded_checkpoint": None,
-    "trainer._checkpoint_connector.restore_model": "",
-    "trainer._checkpoint_connector.restore_callbacks": "",
-    "trainer._checkpoint_connector.restore_training_state": "",
-    "trainer._checkpoint_connector.restore_optimizers_and_schedulers": "",
-    "trainer._logger_connector._callback_metrics": None,
-    "trainer._logger_connector.reset_results": "",
-    "trainer.fit_loop._can_stop_early": None,
-    "trainer.fit_loop._combined_loader_states_to_load": None,
-    "trainer.fit_loop._load_combined_loader_states": "",
-    "trainer.fit_loop._should_reload_train_dl": None,
-    "trainer.fit_loop.on_advance_start": "",
-    "trainer.fit_loop.on_advance_end": "",
-    "trainer.fit_loop.on_iteration_done": "",
-    "trainer.fit_loop.setup_data": "",
-    "trainer.validate_loop._last_val_dl_reload_epoch": None,
-    "trainer.validate_loop._on_evaluation_end": "args kwargs",
-    "trainer._logger_connector.on_batch_start": "batch dataloader_idx",
-    "trainer._logger_connector._progress_bar_metrics": None,
-    "trainer.fit_loop.total_batch_idx": None,
-    "trainer._logger_connector.on_batch_end": "",
-    "trainer._logger_connector.epoch_end_reached": "",
-    "trainer._logger_connector.on_epoch_end": "",
-    "trainer._logger_connector.update_eval_step_metrics": "step",
-    "trainer._val_check_time_interval": None,
-    "trainer._results": None,
-    "trainer.fit_loop.is_resuming": None,
-    "trainer.fit_loop.on_run_end": "",
-    "trainer.fit_loop.epoch_progress.current.processed": None,
-    "trainer.precision_plugin._after_closure": "model optimizer",
-    "trainer.predict_loop._combined_loader": None,
-    "trainer.predict_loop._data_fetcher": None,
-    "trainer.predict_loop._predict_step": "batch batch_idx dataloader_idx dataloader_iter",
-    "trainer.predict_loop.on_run_start": "",
-    "trainer.validate_loop._data_fetcher": None,
-    "trainer.validate_loop._evaluation_step": "batch batch_idx dataloader_idx dataloader_iter",
-    "trainer.validate_loop._has_run": None,
-    "trainer.validate_loop._seen_batches_per_dataloader": None,
-    "trainer.validate_loop.on_run_start": "",
-    "epochs.run": "data_fetcher",
-    "epochs.advance": "data_fetcher",
-    "epochs.on_run_start": "data_fetcher",
-    "epochs.manual_optimization.run": "kwargs",
-    "epochs.on_advance_end": "data_fetcher",
-    "epochs.update_lr_schedulers": "interval update_plateau_schedulers",
-    "epochs._batches_that_stepped": None,
-    "epochs._num_ready_batches_reached": "",
-    "epochs._should_accumulate": "",
-    "epochs._skip_next_val": None,
-    "epochs._broadcast_sigterm_tensor": "",
-    "epochs._should_check_val_fx": "data_fetcher",
-    "epochs.automatic_optimization.run": "optimizer batch_idx kwargs",
-    "epochs.automatic_optimization._training_step": "kwargs",
-    "epochs.automatic_optimization.output_result_cls": "closure_loss extra",
-    "epochs._results.metrics": "on_step",
-    "epochs._results.valid_items": "",
-    "epochs._results._get_cache": "result_metric on_step",
-    "epochs._results.dataloader_idx": None,
-    "epochs._results.batch_size": None,
-    "logged._forward_cache": None,
-    "logged.cumulated_batch_size": None,
-    "logged.has_reset": None,
-    "logged.is_tensor": None,
-    "logged.meta.is_mean_reduction": None,
-    "fetcher._start_profiler": "",
-    "fetcher._stop_profiler": "",
-    "fetcher.done": None,
-    "fetcher.batches": None,
-    "fetcher.fetched": None,
-    "fetcher.iterator": None,
-    "fetcher.length": None,
-    "combined._flattened": None,
-    "combined._mode": None,
-    "cycle._consumed": None,
-    "combined._spec.flatten_up_to": None,
-    "fabric_data._reinstantiate_wrapped_cls": "orig_object args explicit_cls kwargs",
-    "fabric_optimizer._optimizer_to_device": "optimizer device",
-    "data._get_dataloader_init_args_and_kwargs": "dataloader sampler mode",
-    "strategy._configure_launcher": "",
-    "strategy._get_process_group_backend": "",
-    "strategy._launcher": None,
-    "strategy._layer_sync": None,
-    "strategy._start_method": None,
-    "strategy._timeout": None,
-    "script_launcher._call_children_scripts": "",
-    "script_launcher.procs": None,
-    "process_launcher._wrapping_function": "process_idx trainer function args kwargs return_queue global_states",
-    "process_launcher._collect_rank_zero_results": "trainer results",
-    "process_launcher._recover_results_in_main_process": "worker_output trainer",
-    "fabric_distributed._init_dist_connection": (
-        "cluster_environment torch_distributed_backend global_rank world_size kwargs"
-    ),
-    "fabric_distributed._set_num_threads_if_needed": "num_processes",
-    "call._interrupt": "trainer exception",
-    "trainer._teardown": "",
-    "process_launcher._strategy": None,
-    "process_launcher._start_method": None,
-    "process_launcher.procs": None,
-    "lightning_module._current_fx_name": None,
-    "lightning_module._trainer": None,
-    "call._call_strategy_hook": "trainer hook_name args kwargs",
-    "connectors.data_connector._DataConnector": None,
-    "connectors.logger_connector._LoggerConnector": None,
-    "connectors.signal_connector._SignalConnector": None,
-    "launchers._MultiProcessingLauncher": "strategy start_method",
-    "launchers._SubprocessScriptLauncher": "cluster_environment num_processes num_nodes",
-    "loops._AutomaticOptimization": None,
-    "loops._EvaluationLoop._is_sequential": None,
-    "loops._FitLoop": None,
-    "loops._TrainingEpochLoop": None,
-    "loops.fetchers._PrefetchDataFetcher": None,
-    "overrides._IndexBatchSamplerWrapper": "batch_sampler",
-    "result._ResultCollection": None,
-    "L.pytorch.utilities.compile._check_mixed_imports": None,
-    "L.pytorch.utilities.model_helpers._check_mixed_imports": None,
     # torchmetrics
     "metric._computed": None,
     "metric._defaults": None,
@@ -257,47 +128,28 @@ PINNED_IN_SOURCE = {"_group_start", "_group_end"}  # of NCCL's backend, which a 
 
 @functools.cache
 def owners():
-    job, module = trainer(DDPStrategy()), nn.Linear(1, 1)
+    module = nn.Linear(1, 1)
     workers = iter(torch.utils.data.DataLoader([], num_workers=1, multiprocessing_context="fork"))
     next(workers, None)  # which ends its worker
     return SimpleNamespace(
-        trainer=job,
-        epochs=job.fit_loop.epoch_loop,
-        strategy=job.strategy,
-        script_launcher=job.strategy.launcher,
-        process_launcher=launchers._MultiProcessingLauncher(job.strategy),
-        logged=result._ResultMetric(result._Metadata("hook", "name"), is_tensor=True),
-        fetcher=loops.fetchers._PrefetchDataFetcher(),
-        combined=CombinedLoader([]),
-        cycle=iter(CombinedLoader([], "max_size_cycle"))._iterator,
         stream_iterator=iter(torch.utils.data.DataLoader(Stream([]))),
         workers_iterator=workers,
         workers_process=workers._workers[0],
-        lightning_module=L.LightningModule(),
         metric=torchmetrics.SumMetric(),
         module=module,
         node=module(torch.ones(1)).grad_fn,
         bag_node=nn.EmbeddingBag(1, 1)(torch.tensor([[0]])).grad_fn,
         replicator=torch.amp.grad_scaler._MultiDeviceReplicator(torch.ones(1)),
-        fabric_optimizer=fabric_optimizer,
         optimizer=torch.optim.SGD(module.parameters()),
         loader=torch.utils.data.DataLoader([]),
-        L=L,
-        call=call,
-        data=data,
-        fabric_data=fabric_data,
-        fabric_distributed=fabric_distributed,
-        connectors=connectors,
-        launchers=launchers,
-        loops=loops,
-        overrides=overrides,
-        result=result,
         torch=torch,
     )
 
 
 @pytest.mark.parametrize("path", PINS)
 def test_the_name_exists_with_the_parameters_that_we_pass(path):
+    if path.endswith(".unpack_hook") and not _torch.TELLS_OF_UNPACK_HOOKS:
+        pytest.skip("used only from torch 2.13 on")
     found = attrgetter(path)(owners())
     if PINS[path] is not None:
         assert list(inspect.signature(found).parameters) == PINS[path].split()
@@ -364,7 +216,8 @@ def members_defined(tree):
 
 
 def pinned_names():
-    return {name for path in PINS for name in path.split(".")} | PINNED_ON_RANKS | PINNED_IN_SOURCE
+    texts = [*PINS, *(pin.path for pin in pins.ALL), *(pin.text for pin in pins.ALL if isinstance(pin, Code))]
+    return set(re.findall(r"\w+", " ".join(texts))) | PINNED_ON_RANKS | PINNED_IN_SOURCE
 
 
 def test_every_private_name_in_the_files_for_them_is_pinned():
@@ -392,6 +245,61 @@ def test_every_private_method_that_we_override_is_pinned():
                 methods = [name for name, value in vars(kind).items() if inspect.isfunction(value) and is_private(name)]
                 overridden |= {name for name in methods if any(hasattr(base, name) for base in bases)}
     assert "_apply" in overridden and not overridden - pinned_names() - DOCUMENTED
+
+
+def nodes_of(kind, within=("trainer/", "fabric/")):
+    trees = [tree for file, tree in sources().items() if file.startswith(within)]
+    return [node for tree in trees for node in ast.walk(tree) if isinstance(node, kind)]
+
+
+def test_every_method_of_lightning_that_we_override_or_wrap_is_pinned_as_a_hook():
+    ours = set()
+    for kind in nodes_of(ast.ClassDef, within="trainer/private/"):
+        methods = [part for part in kind.body if isinstance(part, ast.FunctionDef)]
+        ours |= {one.name for one in methods if is_private(one.name) or f"super().{one.name}(" in ast.unparse(one)}
+    for call in nodes_of(ast.Call, within="trainer/"):
+        if ast.unparse(call.func) == "wrapped" and isinstance(call.args[1], ast.Constant):
+            ours.add(call.args[1].value)
+    for base in lightning_ddpx.DDPXStrategy.__mro__:
+        if base.__module__.startswith("lightning_ddpx"):
+            methods = {name for name, one in vars(base).items() if inspect.isfunction(one) and name[:2] != "__"}
+            ours |= methods & set(dir(lightning.pytorch.strategies.DDPStrategy))
+    hooks = {pin.path.rpartition(".")[2] for pin in pins.ALL if isinstance(pin, Hook)}
+    assert {"advance", "update_metrics", "pre_backward"} <= ours and not ours - hooks
+
+
+def is_pinned(path):
+    return any(f"{pin.path}.".startswith(f"{path}.") for pin in pins.ALL)
+
+
+def paths_followed(function):
+    """From `package_of` and `fabric_of`, also through local names."""
+    known = {"package": "pytorch", "theirs": "pytorch", "fabric": "fabric"}
+
+    def path_of(node):
+        if isinstance(node, ast.Attribute):
+            return path_of(node.value) and f"{path_of(node.value)}.{node.attr}"
+        if isinstance(node, ast.Call):
+            return {"package_of": "pytorch", "fabric_of": "fabric"}.get(ast.unparse(node.func))
+        return known.get(node.id) if isinstance(node, ast.Name) else None
+
+    for node in (node for node in ast.walk(function) if isinstance(node, ast.Assign)):
+        sides = [getattr(side, "elts", [side]) for side in (node.targets[0], node.value)]
+        known |= {ast.unparse(name): path for name, value in zip(*sides, strict=False) if (path := path_of(value))}
+    return {path for node in ast.walk(function) if (path := path_of(node)) and "__" not in path}
+
+
+def test_every_path_into_a_package_of_lightning_is_pinned():
+    paths = {path for function in nodes_of(ast.FunctionDef) for path in paths_followed(function)}
+    assert "fabric.utilities.seed.reset_seed" in paths and not [path for path in paths if not is_pinned(path)]
+
+
+def test_every_import_from_lightning_is_pinned():
+    statements = [node for tree in sources().values() for node in tree.body if isinstance(node, ast.ImportFrom)]
+    paths = {f"{node.module}.{alias.name}" for node in statements for alias in node.names}
+    paths = {path.removeprefix("lightning.") for path in paths if path.startswith("lightning.")}
+    pinned = [f"{pin.path}." for pin in pins.IMPORTED]
+    assert paths and not [path for path in paths if not any(one.startswith(f"{path}.") for one in pinned)]
 
 
 def test_no_handler_or_default_hides_a_rename():

@@ -15,6 +15,7 @@ from lightning_ddpx.run.resume.bookmark import Position
 from lightning_ddpx.sync.reducer import Reducer
 from lightning_ddpx.trainer.endings import STOPPED_BY
 from lightning_ddpx.trainer.private.bookmarking import Keeper, counters_of
+from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.marks import Marks
 
 Entry = dict[str, Any]
@@ -84,6 +85,7 @@ class KeepBookmark(Callback):
     """Under other strategies than ours, which keeps one anyway. It must come before the callbacks that save."""
 
     def __init__(self) -> None:
+        check_lightning(self)
         self._until_end: contextlib.ExitStack | None = None
         self._is_needed = False
 

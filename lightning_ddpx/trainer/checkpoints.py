@@ -99,10 +99,10 @@ def own_states(states: Sequence[State], optimizers: Sequence[Optimizer], module:
     return parts
 
 
-def load_state(optimizer: Optimizer, state: State, model_device: torch.device) -> None:
+def load_state(optimizer: Optimizer, state: State, strategy: Any) -> None:
     optimizer.load_state_dict(state)
-    with _hiding_state_elsewhere(optimizer, model_device):
-        move_optimizer(optimizer, model_device)
+    with _hiding_state_elsewhere(optimizer, strategy.root_device):
+        move_optimizer(strategy, optimizer)
 
 
 @contextlib.contextmanager

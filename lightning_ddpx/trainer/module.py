@@ -18,6 +18,8 @@ from lightning_ddpx.data.rows import count_rows, slice_rows
 from lightning_ddpx.sync.batchnorm import has_batch_norm
 from lightning_ddpx.trainer.chunks import encode_in_chunks
 from lightning_ddpx.trainer.mixin import GatherMixin
+from lightning_ddpx.trainer.private import pins
+from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.compat import is_running_alone, show_now_and_then
 from lightning_ddpx.trainer.private.mixups import explain_mixups
 
@@ -46,6 +48,7 @@ class ContrastiveHooks(GatherMixin, _Module):
         micro_batch_size: int | None = None,
     ) -> None:
         super().__init__()
+        check_lightning(self, pins.MODULE)
         explain_mixups()
         if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
             raise ValueError(f"micro_batch_size must be a positive integer or None, not {micro_batch_size!r}.")

@@ -10,10 +10,11 @@ from typing import Any
 
 import lightning.pytorch
 
-_WITH_FABRIC = {"lightning": ("lightning.pytorch", "lightning.fabric")} | dict.fromkeys(
+# For each top-level name, the package of the Trainer and that of Fabric.
+PACKAGES = {"lightning": ("lightning.pytorch", "lightning.fabric")} | dict.fromkeys(
     ["pytorch_lightning", "lightning_fabric"], ("pytorch_lightning", "lightning_fabric")
 )
-PREFIXES = tuple(f"{name}." for name in _WITH_FABRIC)  # of the names of their modules
+PREFIXES = tuple(f"{name}." for name in PACKAGES)  # of the names of their modules
 _STRATEGIES = {
     "lightning.pytorch.Trainer": "lightning_ddpx.DDPXStrategy",
     "pytorch_lightning.Trainer": "lightning_ddpx.pytorch_lightning.DDPXStrategy",
@@ -34,6 +35,13 @@ def fabric_of(owner: Any) -> Any:
 def home_of(owner: Any) -> Any:
     """`lightning`, `pytorch_lightning` or `lightning_fabric`, whose version is the one that counts for the object."""
     return sys.modules[_home(owner.__class__)]
+
+
+def is_fabrics(owner: Any) -> bool:
+    """Whether it is built on a class of Fabric's, and on none of the Trainer's."""
+    modules = [f"{base.__module__}." for base in owner.__class__.__mro__]
+    trainers, fabrics = (any(one.startswith(f"{name}.") for one in modules) for name in _names(owner.__class__))
+    return fabrics and not trainers
 
 
 def loaded_packages() -> list[Any]:
@@ -60,10 +68,10 @@ def describe_strategy(user: str) -> str:
 
 
 def _names(kind: type) -> tuple[str, str]:
-    return _WITH_FABRIC[_home(kind)]
+    return PACKAGES[_home(kind)]
 
 
 @functools.lru_cache(maxsize=256)
 def _home(kind: type) -> str:
     homes = (base.__module__.partition(".")[0] for base in kind.__mro__)
-    return next((home for home in homes if home in _WITH_FABRIC), "lightning")
+    return next((home for home in homes if home in PACKAGES), "lightning")

@@ -13,6 +13,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import ALONE, find_team
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.trainer.private import pins
+from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.mixups import explain_mixups
 from lightning_ddpx.trainer.private.training import watching_fetches
 from lightning_ddpx.trainer.strategy import StrategyHooks
@@ -35,6 +37,7 @@ class ProfilerHooks(_Callback):
     """
 
     def __init__(self) -> None:
+        check_lightning(self, pins.PROFILER)
         explain_mixups()
         self.means: list[dict[str, float]] = []
         self.verdict = ""

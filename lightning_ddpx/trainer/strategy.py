@@ -37,6 +37,7 @@ from lightning_ddpx.sync.wrapper import DistributedDataParallel, check_grad_sync
 from lightning_ddpx.trainer import checkpoints, runs, startup
 from lightning_ddpx.trainer.bookmarks import add_bookmark
 from lightning_ddpx.trainer.packages import describe_strategy, package_of, sigterm_class
+from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.compat import running_trainer_of, trainer_of
 from lightning_ddpx.trainer.private.for_lightning import StrategyBase
 from lightning_ddpx.trainer.private.launchers import Launching
@@ -98,6 +99,7 @@ class StrategyHooks(Launching):
         precision_plugin: Any = None,
         **needless: bool,
     ) -> None:
+        check_lightning(self)
         explain_mixups()
         options.check_others(needless)
         options.check_start_method(start_method)
@@ -303,7 +305,7 @@ class StrategyHooks(Launching):
         whole = checkpoint["optimizer_states"]
         states = checkpoints.own_states(whole, self.optimizers, self._module, self._scope.shards)
         for optimizer, state in zip(self.optimizers, states, strict=False):
-            checkpoints.load_state(optimizer, state, self.root_device)
+            checkpoints.load_state(optimizer, state, self)
 
     # Collectives
 

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from lightning.fabric.utilities.optimizer import _optimizer_to_device
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.plugins import Precision
 from lightning.pytorch.trainer.states import TrainerStatus
@@ -12,9 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_ddpx.run.patches import wrapped
-from lightning_ddpx.trainer.packages import package_of
+from lightning_ddpx.trainer.packages import fabric_of, package_of
 
-move_optimizer = _optimizer_to_device
+
+def move_optimizer(strategy: Any, optimizer: Optimizer) -> None:
+    fabric_of(strategy).utilities.optimizer._optimizer_to_device(optimizer, strategy.root_device)
 
 
 def trainer_of(module: Any) -> Trainer | None:

@@ -1,9 +1,15 @@
 """Our launchers on the classes of `lightning`. They are written out, since spawn pickles them by name."""
 
-from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from typing import Any
 
+from lightning.pytorch import strategies
+from lightning.pytorch.strategies import DDPStrategy
+
+from lightning_ddpx.trainer.private.checking import base_class
 from lightning_ddpx.trainer.private.launchers import Launching, ProcessLaunching, ScriptLaunching
+
+_SubprocessScriptLauncher: Any = base_class(strategies, "launchers._SubprocessScriptLauncher")
+_MultiProcessingLauncher: Any = base_class(strategies, "launchers._MultiProcessingLauncher")
 
 
 class ScriptLauncher(ScriptLaunching, _SubprocessScriptLauncher):

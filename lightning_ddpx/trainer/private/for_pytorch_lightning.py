@@ -1,9 +1,15 @@
 """Our launchers on the classes of `pytorch_lightning`. They are written out, since spawn pickles them by name."""
 
-from pytorch_lightning.strategies import DDPStrategy
-from pytorch_lightning.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from typing import Any
 
+from pytorch_lightning import strategies
+from pytorch_lightning.strategies import DDPStrategy
+
+from lightning_ddpx.trainer.private.checking import base_class
 from lightning_ddpx.trainer.private.launchers import Launching, ProcessLaunching, ScriptLaunching
+
+_SubprocessScriptLauncher: Any = base_class(strategies, "launchers._SubprocessScriptLauncher")
+_MultiProcessingLauncher: Any = base_class(strategies, "launchers._MultiProcessingLauncher")
 
 
 class ScriptLauncher(ScriptLaunching, _SubprocessScriptLauncher):

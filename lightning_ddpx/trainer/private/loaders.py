@@ -20,6 +20,8 @@ from lightning_ddpx.data.sharding import (
 from lightning_ddpx.run.patches import extended
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.trainer.packages import fabric_of, loaded_fabrics, package_of
+from lightning_ddpx.trainer.private import pins
+from lightning_ddpx.trainer.private.checking import holds
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
@@ -48,7 +50,8 @@ def seen_indices(batch_sampler: Any) -> list[list[int]] | None:
 
 def sampler_wrappers() -> list[type]:
     """Each package's `DistributedSamplerWrapper`, since either works under either's Trainer."""
-    return [fabric.utilities.distributed.DistributedSamplerWrapper for fabric in loaded_fabrics()]
+    fabrics = [fabric for fabric in loaded_fabrics() if holds(fabric, pins.SAMPLER_WRAPPER)]
+    return [fabric.utilities.distributed.DistributedSamplerWrapper for fabric in fabrics]
 
 
 def rebuilder(owner: object) -> Rebuild:

@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 from lightning_ddpx.trainer.packages import loaded_packages, package_of
+from lightning_ddpx.trainer.private import pins
+from lightning_ddpx.trainer.private.checking import holds
 
 _OURS = {"lightning.pytorch": "lightning_ddpx", "pytorch_lightning": "lightning_ddpx.pytorch_lightning"}
 _IN_BOTH = ("ContrastiveModule", "StepProfiler")
@@ -13,6 +15,8 @@ _IN_BOTH = ("ContrastiveModule", "StepProfiler")
 def explain_mixups() -> None:
     """A Trainer refuses them before any hook runs, so this adds to a check that it makes only when about to raise."""
     for package in loaded_packages():
+        if not holds(package, pins.MIXUPS):  # it may be one that nobody uses with us
+            continue
         for module in (package.utilities.compile, package.utilities.model_helpers):
             if not isinstance(module._check_mixed_imports, partial):
                 module._check_mixed_imports = partial(_check, package, module._check_mixed_imports)

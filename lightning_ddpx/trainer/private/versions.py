@@ -1,0 +1,80 @@
+"""All that we do differently on some releases of Lightning. Each function asks the package of the object at hand."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from lightning_ddpx.run.patches import wrapped
+from lightning_ddpx.trainer.packages import home_of
+
+Version = tuple[int, ...]
+
+# The releases on which our tests have run. pyproject.toml's requirement, .ci/matrix and docs/versions.md follow them.
+SEEN = (
+    "2.4.0",
+    *("2.5.0", "2.5.0.post0", "2.5.1", "2.5.1.post0", "2.5.2", "2.5.3", "2.5.4", "2.5.5", "2.5.6"),
+    *("2.6.0", "2.6.1", "2.6.4", "2.6.5", "2.6.6"),
+)
+
+# The first release with each.
+RESTART_STAGES = 2, 5, 0
+SIGTERM_BROADCAST = 2, 5, 2
+IS_RESUMING = 2, 5, 3
+STOPPING_REASON = TIMED_VALIDATION = WEIGHT_AVERAGING = WEIGHTS_ONLY = 2, 6, 0
+
+
+@functools.cache
+def parse(version: str) -> Version:
+    """A pre-release counts as its release."""
+    numbers = re.match(r"(\d*)\.?(\d*)\.?(\d*)", version)
+    assert numbers is not None
+    return tuple(int(number or 0) for number in numbers.groups())
+
+
+def has(owner: object, feature: Version) -> bool:
+    return parse(home_of(owner).__version__) >= feature
+
+
+def stop_restarting(loop: Any) -> None:
+    if has(loop, RESTART_STAGES):
+        loop.on_iteration_done()
+    else:
+        loop._restarting = False  # the fit loop's setter would overrule it
+
+
+def is_resuming(fit_loop: Any) -> bool:
+    """Whether it keeps, for its first epoch, the iterators that it made with the loaders."""
+    return has(fit_loop, IS_RESUMING) and fit_loop.is_resuming
+
+
+def validates_by_the_clock(trainer: Any) -> bool:
+    return has(trainer, TIMED_VALIDATION) and trainer._val_check_time_interval is not None
+
+
+def loading_options(owner: object, weights_only: bool | None) -> dict[str, Any]:
+    """For `Trainer.fit` and its kin, and for a strategy's `load_checkpoint`."""
+    return {"weights_only": weights_only} if has(owner, WEIGHTS_ONLY) else {}
+
+
+def loads_weights_only(owner: object, weights_only: bool | None) -> bool | None:
+    """What Lightning passes to `torch.load`."""
+    return weights_only if weights_only is not None or has(owner, WEIGHTS_ONLY) else False
+
+
+@contextlib.contextmanager
+def noting_early_stops(callback: Any, stopped_by: set[str]) -> Iterator[None]:
+    """An older `EarlyStopping` does not save that it has stopped the fit. In here, it adds its key to `stopped_by`."""
+    with contextlib.ExitStack() as undo:
+        if not has(callback, STOPPING_REASON):
+            evaluate = functools.partial(_evaluate_and_note, callback.state_key, stopped_by)
+            undo.enter_context(wrapped(callback, "_evaluate_stopping_criteria", evaluate))
+        yield
+
+
+def _evaluate_and_note(key: str, stopped_by: set[str], evaluate: Callable[..., Any], *args: Any) -> Any:
+    should_stop, reason = evaluate(*args)
+    if should_stop:
+        stopped_by.add(key)
+    return should_stop, reason
