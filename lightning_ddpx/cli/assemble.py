@@ -5,6 +5,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import lightning
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
@@ -17,6 +18,7 @@ from lightning_ddpx.cli.settings import bind, build
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.module import needs_total_steps
+from lightning_ddpx.trainer.private.versions import known_trainer_arguments
 from lightning_ddpx.trainer.profiler import StepProfiler
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
@@ -28,7 +30,7 @@ _DEFAULT_CPU_RANKS = 2
 
 
 def build_trainer(settings: dict[str, Any], training: bool = True) -> Trainer:
-    node = dict(settings["trainer"])
+    node = known_trainer_arguments(lightning.__version__, settings["trainer"])
     if node["accelerator"] == "auto":
         # Lightning's own choice on Apple silicon is MPS, which no distributed strategy supports.
         node["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"

@@ -44,6 +44,16 @@ def test_every_trainer_argument_is_a_key():
     assert inspect.signature(Trainer).parameters.keys() <= settings_for()["trainer"].keys()
 
 
+@pytest.mark.parametrize(("name", "value"), [("enable_autolog_hparams", False), ("model_registry", "mine")])
+def test_an_argument_that_this_lightning_lacks_is_refused_unless_it_is_left_alone(name, value):
+    settings = settings_for("output_dir=x", f"trainer.{name}={value}")
+    if name in inspect.signature(Trainer).parameters:
+        build_trainer(settings)
+    else:
+        with pytest.raises(ValueError, match=f"trainer.{name} needs Lightning 2"):
+            build_trainer(settings)
+
+
 @pytest.mark.parametrize("override", ["barebones=true", "fast_dev_run=true", "enable_checkpointing=false"])
 def test_trainer_flags_that_turn_checkpoints_off(override):
     assert isinstance(build_trainer(settings_for("output_dir=x")).checkpoint_callback, LastCheckpoint)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -77,7 +78,8 @@ def policies_of_new_threads():
     before = set(Path("/proc/self/task").iterdir())
     gloo()
     new = set(Path("/proc/self/task").iterdir()) - before
-    gloos = [int(thread.name) for thread in new if "gloo" in (thread / "comm").read_text()]
+    # Not by their names, which torch 2.8 does not set.
+    gloos = {int(thread.name) for thread in new} - {thread.native_id for thread in threading.enumerate()}
     return set(map(os.sched_getscheduler, gloos)), os.sched_getscheduler(0)
 
 

@@ -23,6 +23,8 @@ RESTART_STAGES = 2, 5, 0
 SIGTERM_BROADCAST = 2, 5, 2
 IS_RESUMING = 2, 5, 3
 STOPPING_REASON = TIMED_VALIDATION = WEIGHT_AVERAGING = WEIGHTS_ONLY = 2, 6, 0
+# Of the Trainer's later arguments: the first release with each, and its default.
+_TRAINER_ARGUMENTS = {"model_registry": ((2, 5, 1), None), "enable_autolog_hparams": ((2, 6, 0), True)}
 
 
 @functools.cache
@@ -35,6 +37,15 @@ def parse(version: str) -> Version:
 
 def has(owner: object, feature: Version) -> bool:
     return parse(home_of(owner).__version__) >= feature
+
+
+def known_trainer_arguments(version: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Without those that this release lacks, which must be at their defaults."""
+    known = dict(arguments)
+    for name, (since, default) in _TRAINER_ARGUMENTS.items():
+        if parse(version) < since and known.pop(name, default) != default:
+            raise ValueError(f"trainer.{name} needs Lightning {'.'.join(map(str, since))}, and this is {version}.")
+    return known
 
 
 def stop_restarting(loop: Any) -> None:
