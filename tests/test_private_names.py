@@ -169,9 +169,10 @@ def test_the_names_that_need_a_process_group(ranks):
     assert ranks(2).run(use_torchs_wrapper) == [([True, False], 1, TIMEOUT_SECONDS)] * 2
 
 
-def test_torch_aborts_its_groups_with_the_names_that_we_use():
-    source = inspect.getsource(dist.distributed_c10d._abort_process_group)
-    assert all(f"backend.{name}()" in source for name in PINNED_IN_SOURCE)
+def test_nccls_backend_has_the_names_with_which_we_abort():
+    stubs = (Path(torch.__file__).parent / "_C" / "_distributed_c10d.pyi").read_text()
+    backend = stubs.partition("\nclass ProcessGroupNCCL(")[2].partition("\nclass ")[0]
+    assert all(f"def {name}(self)" in backend for name in PINNED_IN_SOURCE)
 
 
 def is_private(name):
@@ -265,7 +266,8 @@ def test_every_method_of_lightning_that_we_override_or_wrap_is_pinned_as_a_hook(
             methods = {name for name, one in vars(base).items() if inspect.isfunction(one) and name[:2] != "__"}
             ours |= methods & set(dir(lightning.pytorch.strategies.DDPStrategy))
     hooks = {pin.path.rpartition(".")[2] for pin in pins.ALL if isinstance(pin, Hook)}
-    assert {"advance", "update_metrics", "pre_backward"} <= ours and not ours - hooks
+    assert {"advance", "update_metrics", "pre_backward"} <= ours
+    assert not ours - hooks
 
 
 def is_pinned(path):

@@ -232,9 +232,10 @@ def test_an_import_that_would_fail_says_why(run, tmp_path):
 
 
 def test_a_registry_that_is_gone_does_not_break_the_import(run, tmp_path):
-    version = release(tmp_path, "pytorch_lightning", [(EVERYWHERE, " StrategyRegistry", " Strategies")])
-    output = run("import lightning_ddpx, pytorch_lightning; print('imported')")
-    assert "imported" in output, output
+    changes = [(EVERYWHERE, "StrategyRegistry", "Strategies"), (EVERYWHERE, "_Strategies", "_StrategyRegistry")]
+    version = release(tmp_path, "pytorch_lightning", changes)
+    output = run("import lightning_ddpx, pytorch_lightning; print('It', 'works')")
+    assert "It works" in output, output
     assert f"could not be registered with pytorch_lightning.strategies {version}" in output
 
 

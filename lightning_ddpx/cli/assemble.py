@@ -18,6 +18,7 @@ from lightning_ddpx.cli.settings import bind, build
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.module import needs_total_steps
+from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.versions import known_trainer_arguments
 from lightning_ddpx.trainer.profiler import StepProfiler
 from lightning_ddpx.trainer.strategy import DDPXStrategy
@@ -55,6 +56,7 @@ def build_trainer(settings: dict[str, Any], training: bool = True) -> Trainer:
         logger=build("logger", node["logger"]),
         callbacks=_callbacks(settings, training),
     )
+    check_lightning(trainer)  # bookmarks hook its loops under any strategy
     if isinstance(trainer.strategy, DDPXStrategy):
         trainer.strategy.validate_devices()
     elif getattr(trainer.strategy, "process_group_backend", None) == "nccl" and node["accelerator"] == "cpu":

@@ -12,8 +12,10 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Sampler
 
 from lightning_ddpx.data.randomness import pack, set_state, state_of, unpack
+from lightning_ddpx.trainer.private.versions import RESTART_STAGES
 from tests.meds.folders import disk_of
 from tests.package import (
+    VERSION,
     WEIGHTS_ONLY,
     EarlyStopping,
     L,
@@ -251,9 +253,18 @@ def resume_edited(folder, edit):
     return fit(in_order, path, max_epochs=1)[0].seen[0]
 
 
+# Resuming in its own way, Lightning 2.4 does not count the batch at whose end it saved.
+STEPS_LEFT = 2 if VERSION >= RESTART_STAGES else 3
+
+
 @pytest.mark.parametrize(
     ("edit", "want"),
-    [(None, [8, 10, 12, 14]), ("older", [0, 2, 4, 6]), ("counters", list(range(0, 16, 2))), ("ddp", 4)],
+    [
+        (None, [8, 10, 12, 14]),
+        ("older", list(range(0, 4 * STEPS_LEFT, 2))),
+        ("counters", list(range(0, 16, 2))),
+        ("ddp", 2 + STEPS_LEFT),
+    ],
 )
 def test_checkpoints_stay_ordinary(ranks, tmp_path, edit, want):
     assert ranks(2).run(resume_edited, tmp_path, edit)[0] == want

@@ -2,11 +2,11 @@
 
 import functools
 import sys
-import warnings
 from types import ModuleType
 from typing import Any
 
 import lightning
+from lightning_utilities.core.rank_zero import rank_zero_warn
 
 from lightning_ddpx.trainer.packages import PACKAGES, home_of, is_fabrics
 from lightning_ddpx.trainer.private import pins
@@ -69,10 +69,9 @@ def _require(home: ModuleType, needed: Pins, error: type[Exception]) -> None:
 
 @functools.cache
 def _warn_once(release: str, command: str) -> None:
-    warnings.warn(
+    rank_zero_warn(
         f"lightning_ddpx has not been tested with {release}. All of its hooks are in place, so it goes on. For a "
         f"tested release, run: {command}",
-        stacklevel=3,
     )
 
 

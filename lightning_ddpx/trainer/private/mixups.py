@@ -22,17 +22,17 @@ def explain_mixups() -> None:
                 module._check_mixed_imports = partial(_check, package, module._check_mixed_imports)
 
 
-def _check(package: Any, original: Callable[[object], None], given: object) -> None:
-    theirs = package_of(given)
+def _check(package: Any, original: Callable[[object], None], instance: object) -> None:
+    theirs = package_of(instance)
     kinds = theirs.LightningModule, theirs.LightningDataModule, theirs.Callback
-    if theirs is package or not isinstance(given, kinds):
-        original(given)
+    if theirs is package or not isinstance(instance, kinds):
+        original(instance)
         return
-    ours = (base for base in type(given).__mro__ if base.__module__.startswith("lightning_ddpx."))
+    ours = (base for base in type(instance).__mro__ if base.__module__.startswith("lightning_ddpx."))
     name = next((base.__name__ for base in ours if base.__name__ in _IN_BOTH), None)
     home = package.__name__ if name is None else _OURS[package.__name__]
-    name = name or next(kind.__name__ for kind in kinds if isinstance(given, kind))
+    name = name or next(kind.__name__ for kind in kinds if isinstance(instance, kind))
     raise TypeError(
-        f"{type(given).__qualname__} is built on {theirs.__name__}, but the Trainer is from {package.__name__}. Use "
+        f"{type(instance).__qualname__} is built on {theirs.__name__}, but the Trainer is from {package.__name__}. Use "
         f"`from {theirs.__name__} import Trainer`, or build it on `from {home} import {name}`."
     )

@@ -125,10 +125,13 @@ def _missing(roots: Roots, path: str) -> str | None:
     parent, _, name = path.rpartition(".")
     if parent and (fault := _missing(roots, parent)):
         return fault
-    owner = _find(roots, parent) if parent else None
-    if inspect.isclass(owner) and re.search(rf"\bself\.{name}(:[^=\n]+)? = |^    {name}: ", _source(owner), re.M):
-        return None
-    return f"{_shown(roots, path)} is missing"
+    return None if parent and _has_field(_find(roots, parent), name) else f"{_shown(roots, path)} is missing"
+
+
+def _has_field(owner: Any, name: str) -> bool:
+    """Whether it is a class whose methods assign that attribute, or whose body declares it."""
+    source = _source(owner) if issubclass(type(owner), type) else ""
+    return re.search(rf"\bself\.{name}(:[^=\n]+)? = |^    {name}: ", source, re.MULTILINE) is not None
 
 
 def _written(parameter: inspect.Parameter) -> str:
