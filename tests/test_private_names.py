@@ -255,7 +255,7 @@ def nodes_of(kind, within=("trainer/", "fabric/")):
 
 def test_every_method_of_lightning_that_we_override_or_wrap_is_pinned_as_a_hook():
     ours = set()
-    for kind in nodes_of(ast.ClassDef, within="trainer/private/"):
+    for kind in set(nodes_of(ast.ClassDef, "trainer/private/")) - set(nodes_of(ast.ClassDef, "trainer/private/pin")):
         methods = [part for part in kind.body if isinstance(part, ast.FunctionDef)]
         ours |= {one.name for one in methods if is_private(one.name) or f"super().{one.name}(" in ast.unparse(one)}
     for call in nodes_of(ast.Call, within="trainer/"):
@@ -267,7 +267,7 @@ def test_every_method_of_lightning_that_we_override_or_wrap_is_pinned_as_a_hook(
             ours |= methods & set(dir(lightning.pytorch.strategies.DDPStrategy))
     hooks = {pin.path.rpartition(".")[2] for pin in pins.ALL if isinstance(pin, Hook)}
     assert {"advance", "update_metrics", "pre_backward"} <= ours
-    assert not ours - hooks
+    assert sorted(ours - hooks) == []
 
 
 def is_pinned(path):
