@@ -4,6 +4,7 @@
         --rdzv-backend=c10d --rdzv-endpoint=FIRST_HOST examples/elastic.py
 
 torchrun starts the script again after each change. `python examples/elastic.py` runs it on two CPU ranks.
+It needs Lightning 2.5.3, for `save_on_exception`.
 """
 
 import os

@@ -39,4 +39,7 @@ seed_everything = L.seed_everything
 
 VERSION = versions.parse(L.__version__)
 WEIGHTS_ONLY = {"weights_only": True} if VERSION >= versions.WEIGHTS_ONLY else {}  # for `Trainer.fit`
+needs_save_on_exception = pytest.mark.skipif(
+    VERSION < versions.SAVE_ON_EXCEPTION, reason="ModelCheckpoint's save_on_exception came in 2.5.3"
+)
 needs_weight_averaging = pytest.mark.skipif(VERSION < versions.WEIGHT_AVERAGING, reason="WeightAveraging came in 2.6")

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.package import needs_save_on_exception
 from tests.programs import output_of, run_python
 from tests.ranks import free_port
 
@@ -23,7 +24,7 @@ def run_example(name, cwd):
     ("name", "low", "high"),
     [
         ("strategy", 0, 0.01),
-        ("elastic", 0, 0.01),
+        pytest.param("elastic", 0, 0.01, marks=needs_save_on_exception),
         ("mixin", 0, 0.5),
         ("two_towers", 0.8, 1),
         ("language_model", 0, 0.1),
@@ -45,6 +46,7 @@ runpy.run_path(sys.argv[1], run_name="__main__")
 
 
 @pytest.mark.full
+@needs_save_on_exception
 def test_the_elastic_example_ends_alike_after_restarts_on_other_ranks(tmp_path):
     def start(folder, ranks, *arguments):
         (folder := tmp_path / folder).mkdir(exist_ok=True)

@@ -22,6 +22,7 @@ from lightning_ddpx.trainer.private import pins
 from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.compat import is_running_alone, show_now_and_then
 from lightning_ddpx.trainer.private.mixups import explain_mixups
+from lightning_ddpx.trainer.private.versions import log_with_loaders_in_keys
 
 if TYPE_CHECKING:
     _Module = LightningModule
@@ -160,7 +161,7 @@ class ContrastiveHooks(GatherMixin, _Module):
             scores = self._metric(loader).compute()
             if not scores["mrr"].isnan():  # as it is without any rows
                 scores = {f"{stage}_{name}{suffix}": score for name, score in scores.items()}
-                self.log_dict(scores, sync_dist=True, add_dataloader_idx=False, batch_size=1)
+                log_with_loaders_in_keys(self, scores, sync_dist=True, batch_size=1)
         self._retrieval.clear()
 
     def _warn_of_pitfalls(self) -> None:

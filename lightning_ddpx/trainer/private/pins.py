@@ -3,6 +3,7 @@
 from lightning_ddpx.trainer.private.pinning import Called, Code, Hook, Imported, Name, names
 from lightning_ddpx.trainer.private.versions import (
     IS_RESUMING,
+    LOADER_IN_KEYS,
     RESTART_STAGES,
     SIGTERM_BROADCAST,
     STOPPING_REASON,
@@ -55,6 +56,7 @@ MODULE = (
     Code(trainer, "self._logger_connector = _LoggerConnector("),
     Name(f"{logs}._progress_bar_metrics"),
     Name(f"{fit}.total_batch_idx"),
+    Code("pytorch.LightningModule", "results = trainer._results", before=LOADER_IN_KEYS),
 )
 PROFILER = (
     Hook(f"{epochs}.on_run_start", "data_fetcher"),

@@ -21,7 +21,7 @@ SEEN = (
 # The first release with each.
 RESTART_STAGES = 2, 5, 0
 SIGTERM_BROADCAST = 2, 5, 2
-IS_RESUMING = 2, 5, 3
+IS_RESUMING = LOADER_IN_KEYS = SAVE_ON_EXCEPTION = 2, 5, 3
 STOPPING_REASON = TIMED_VALIDATION = WEIGHT_AVERAGING = WEIGHTS_ONLY = 2, 6, 0
 # Of the Trainer's later arguments: the first release with each, and its default.
 _TRAINER_ARGUMENTS = {"model_registry": ((2, 5, 1), None), "enable_autolog_hparams": ((2, 6, 0), True)}
@@ -72,6 +72,20 @@ def loading_options(owner: object, weights_only: bool | None) -> dict[str, Any]:
 def loads_weights_only(owner: object, weights_only: bool | None) -> bool | None:
     """What Lightning passes to `torch.load`."""
     return weights_only if weights_only is not None or has(owner, WEIGHTS_ONLY) else False
+
+
+def log_with_loaders_in_keys(module: Any, values: dict[str, Any], **options: Any) -> None:
+    """An older `self.log` refuses a key that names a loader, so the key is disguised until it reaches the results."""
+    if has(module, LOADER_IN_KEYS):
+        module.log_dict(values, add_dataloader_idx=False, **options)
+        return
+    keys = {key.replace("/dataloader_idx_", "/loader_"): key for key in values}
+
+    def log(plain: Callable[..., None], hook: str, name: str, *args: Any, **kwargs: Any) -> None:
+        plain(hook, keys.get(name, name), *args, **kwargs)
+
+    with wrapped(module.trainer._results, "log", log):
+        module.log_dict({name: values[key] for name, key in keys.items()}, add_dataloader_idx=False, **options)
 
 
 @contextlib.contextmanager
