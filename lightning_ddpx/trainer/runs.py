@@ -34,6 +34,7 @@ from lightning_ddpx.trainer.private.loaders import extend_loaders, shares_out_lo
 from lightning_ddpx.trainer.private.results import extend_logging
 from lightning_ddpx.trainer.private.signals import handling_signals, mark_terminated, stopping_for_sigterm
 from lightning_ddpx.trainer.private.training import extend_optimization, extend_training
+from lightning_ddpx.trainer.private.versions import keeping_out_of_compiler
 
 # The hooks that run while gradients exist, or that decide when they are cleared.
 _SEEING_GRADIENTS = (
@@ -115,6 +116,8 @@ class Run(Scope):
             self.signals.has_gradients = lambda: marks.has_gradients
             self.signals.has_other_weights = marks.has_swapped_weights
         if self.team.size == 1:
+            for book in self._books.all:  # with more ranks, our own `log` is left alone by the compiler
+                self.enter_context(keeping_out_of_compiler(book))
             return
         extend_training(self, trainer, after_step=lambda: self.replicas.after_step(trainer.global_step))
         extend_evaluation(self, trainer)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -81,7 +82,10 @@ class Thaws(Validated):
 
 
 def compiled():
-    return torch.compile(Validated(), backend="aot_eager")
+    model = Validated()
+    if not dist.is_initialized():  # the oracle. Under its own strategies, Lightning 2.4 cannot compile `self.log`
+        model.log = torch.compiler.disable(model.log)
+    return torch.compile(model, backend="aot_eager")
 
 
 @pytest.mark.parametrize(
@@ -100,6 +104,14 @@ def compiled():
 )
 def test_it_does_what_one_device_does(ranks, more):
     assert_same(ranks(3).run(fit, 3, **more), [fit(1, **more)] * 3, 1e-9)
+
+
+def validate_compiled():
+    return trainer().validate(compiled(), loader(1, 7), verbose=False)
+
+
+def test_a_compiled_step_may_log_on_one_rank(ranks):
+    assert_same(ranks(1).run(validate_compiled), [trainer("auto").validate(Validated(), loader(1, 7))], 1e-6)
 
 
 def fit_in_bfloat16(size):

@@ -6,7 +6,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from lightning_ddpx.run.patches import wrapped
+import torch
+
+from lightning_ddpx.run.patches import assigned, wrapped
 from lightning_ddpx.trainer.packages import home_of
 
 Version = tuple[int, ...]
@@ -19,7 +21,7 @@ SEEN = (
 )
 
 # The first release with each.
-RESTART_STAGES = 2, 5, 0
+RESTART_STAGES = UNCOMPILED_LOGGING = 2, 5, 0
 SIGTERM_BROADCAST = 2, 5, 2
 IS_RESUMING = LOADER_IN_KEYS = SAVE_ON_EXCEPTION = 2, 5, 3
 STOPPING_REASON = TIMED_VALIDATION = WEIGHT_AVERAGING = WEIGHTS_ONLY = 2, 6, 0
@@ -86,6 +88,13 @@ def log_with_loaders_in_keys(module: Any, values: dict[str, Any], **options: Any
 
     with wrapped(module.trainer._results, "log", log):
         module.log_dict({name: values[key] for name, key in keys.items()}, add_dataloader_idx=False, **options)
+
+
+def keeping_out_of_compiler(results: Any) -> contextlib.AbstractContextManager[None]:
+    """The compiler would trace an older collection of results, and fail in it."""
+    if has(results, UNCOMPILED_LOGGING):
+        return contextlib.nullcontext()
+    return assigned(results, "log", torch.compiler.disable(results.log))
 
 
 @contextlib.contextmanager
