@@ -7,30 +7,39 @@ version that we do not support.
 import importlib
 import importlib.util
 import sys
+import warnings
 from collections.abc import Callable
 from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from lightning.fabric.strategies import STRATEGY_REGISTRY
-from lightning.pytorch.strategies import StrategyRegistry
-
 from lightning_ddpx import fabric
 from lightning_ddpx.run.options import register_names
+from lightning_ddpx.trainer.private.versions import SEEN
 from lightning_ddpx.trainer.strategy import DDPXStrategy
 
 
 def register() -> None:
-    DDPXStrategy.register_strategies(StrategyRegistry)
-    fabric.DDPXStrategy.register_strategies(STRATEGY_REGISTRY)
-    _after_import("pytorch_lightning.strategies", partial(_register, "StrategyRegistry", "pytorch_lightning"))
-    _after_import("lightning_fabric.strategies", partial(_register, "STRATEGY_REGISTRY", "fabric.standalone"))
+    _register_with("StrategyRegistry", DDPXStrategy, importlib.import_module("lightning.pytorch.strategies"))
+    _register_with("STRATEGY_REGISTRY", fabric.DDPXStrategy, importlib.import_module("lightning.fabric.strategies"))
+    for package, registry, ours in (
+        ("pytorch_lightning", "StrategyRegistry", "lightning_ddpx.pytorch_lightning"),
+        ("lightning_fabric", "STRATEGY_REGISTRY", "lightning_ddpx.fabric.standalone"),
+    ):
+        _after_import(f"{package}.strategies", partial(_register_with, registry, partial(_build, ours)))
 
 
-def _register(registry: str, ours: str, strategies: ModuleType) -> None:
-    if hasattr(strategies, registry):  # Lightning 1 has other names, and must still import
-        register_names(getattr(strategies, registry), partial(_build, f"lightning_ddpx.{ours}"))
+def _register_with(registry: str, build: Callable[..., Any], strategies: ModuleType) -> None:
+    try:
+        register_names(getattr(strategies, registry), build)
+    except Exception as error:  # it must not break the import for those who use other strategies
+        version = sys.modules[strategies.__name__.partition(".")[0]].__version__
+        warnings.warn(
+            f'strategy="ddpx" could not be registered with {strategies.__name__} {version} ({error!r}). Upgrade '
+            f"lightning-ddpx, or install a release from {SEEN[0]} to {SEEN[-1]}.",
+            stacklevel=1,
+        )
 
 
 def _build(module: str, **arguments: Any) -> Any:

@@ -88,10 +88,10 @@ class _Reader:
         return Feed(self._run, self._history, self._plan, load).batches(iter(self.loader))
 
     def _read_as_ddp(self) -> Iterator[Any]:
-        ours, theirs = distributed_sampler(self.loader), distributed_sampler(self._padded)
-        if ours is not None and theirs is not None and ours is not theirs:
+        ours, fabrics = distributed_sampler(self.loader), distributed_sampler(self._padded)
+        if ours is not None and fabrics is not None and ours is not fabrics:
             self._run.evenness.say_once(_IN_A_THREAD)
-            theirs.set_epoch(ours.epoch)
+            fabrics.set_epoch(ours.epoch)
         return iter(self._padded)
 
     def _plan(self) -> Plan:

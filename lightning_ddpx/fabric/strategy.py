@@ -29,6 +29,7 @@ from lightning_ddpx.sync.arguments import DEFAULT_BUCKET_SIZE_MB
 from lightning_ddpx.sync.wrapper import DistributedDataParallel
 from lightning_ddpx.trainer import checkpoints
 from lightning_ddpx.trainer.packages import describe_strategy, fabric_of
+from lightning_ddpx.trainer.private.checking import check_lightning
 
 
 class StrategyHooks(options.Options, Launching):
@@ -40,7 +41,7 @@ class StrategyHooks(options.Options, Launching):
 
     grace_period = DEFAULT_GRACE_SECONDS
     _launched: Run | None = None
-    _is_saving = False
+    _is_saving: bool = False
 
     def __init__(
         self,
@@ -62,6 +63,7 @@ class StrategyHooks(options.Options, Launching):
         precision: Any = None,
         **torchs: Any,
     ) -> None:
+        check_lightning(self)
         options.check_start_method(start_method)
         self.choose_sync(bucket_size_mb, broadcast_buffers, grad_sync, shard_optimizer, torchs)
         self.choose_run(backend, process_group_backend, timeout, check_replicas_every_n_steps, uneven)

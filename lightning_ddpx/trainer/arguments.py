@@ -10,6 +10,7 @@ from lightning_ddpx.comm.team import DEFAULT_GRACE_SECONDS
 from lightning_ddpx.run import options
 from lightning_ddpx.sync.arguments import DEFAULT_BUCKET_SIZE_MB
 from lightning_ddpx.trainer.packages import describe_strategy, package_of
+from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.launchers import Launching
 from lightning_ddpx.trainer.private.mixups import explain_mixups
 
@@ -60,6 +61,7 @@ class StrategyArguments(options.Options, Launching):
         param_to_hook_all_reduce: Any = None,
         **needless: bool,
     ) -> None:
+        check_lightning(self)
         explain_mixups()
         torchs = needless | {
             "bucket_cap_mb": bucket_cap_mb,

@@ -18,8 +18,11 @@ from lightning_ddpx.data.rows import count_rows, slice_rows
 from lightning_ddpx.sync.batchnorm import has_batch_norm
 from lightning_ddpx.trainer.chunks import encode_in_chunks
 from lightning_ddpx.trainer.mixin import GatherMixin
+from lightning_ddpx.trainer.private import pins
+from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.compat import is_running_alone, show_now_and_then
 from lightning_ddpx.trainer.private.mixups import explain_mixups
+from lightning_ddpx.trainer.private.versions import log_with_loaders_in_keys
 
 if TYPE_CHECKING:
     _Module = LightningModule
@@ -46,6 +49,7 @@ class ContrastiveHooks(GatherMixin, _Module):
         micro_batch_size: int | None = None,
     ) -> None:
         super().__init__()
+        check_lightning(self, pins.MODULE)
         explain_mixups()
         if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
             raise ValueError(f"micro_batch_size must be a positive integer or None, not {micro_batch_size!r}.")
@@ -157,7 +161,7 @@ class ContrastiveHooks(GatherMixin, _Module):
             scores = self._metric(loader).compute()
             if not scores["mrr"].isnan():  # as it is without any rows
                 scores = {f"{stage}_{name}{suffix}": score for name, score in scores.items()}
-                self.log_dict(scores, sync_dist=True, add_dataloader_idx=False, batch_size=1)
+                log_with_loaders_in_keys(self, scores, sync_dist=True, batch_size=1)
         self._retrieval.clear()
 
     def _warn_of_pitfalls(self) -> None:

@@ -7,13 +7,14 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader
 
 from tests.oracles import assert_same
-from tests.package import DDPXStrategy, EarlyStopping, L, StochasticWeightAveraging, Tuner, WeightAveraging
+from tests.package import DDPXStrategy, EarlyStopping, L, StochasticWeightAveraging, Tuner, needs_weight_averaging
 from tests.ranks import rank
 from tests.trainer.jobs import Regression, Validated, X, in_batches, sgd, train_alone, trainer
 
@@ -38,7 +39,7 @@ def stop_early():
 
 
 def average_weights():
-    return [WeightAveraging()]
+    return [L.callbacks.WeightAveraging()]
 
 
 def average_stochastically():
@@ -81,14 +82,17 @@ class Thaws(Validated):
 
 
 def compiled():
-    return torch.compile(Validated(), backend="aot_eager")
+    model = Validated()
+    if not dist.is_initialized():  # the oracle. Under its own strategies, Lightning 2.4 cannot compile `self.log`
+        model.log = torch.compiler.disable(model.log)
+    return torch.compile(model, backend="aot_eager")
 
 
 @pytest.mark.parametrize(
     "more",
     [
         {"make_callbacks": stop_early, "max_epochs": 20},
-        {"make_callbacks": average_weights},
+        pytest.param({"make_callbacks": average_weights}, marks=needs_weight_averaging),
         {"make_callbacks": average_stochastically, "max_epochs": 4},
         {"kind": Quasi, "max_epochs": 1},
         {"kind": Gan},
@@ -100,6 +104,14 @@ def compiled():
 )
 def test_it_does_what_one_device_does(ranks, more):
     assert_same(ranks(3).run(fit, 3, **more), [fit(1, **more)] * 3, 1e-9)
+
+
+def validate_compiled():
+    return trainer().validate(compiled(), loader(1, 7), verbose=False)
+
+
+def test_a_compiled_step_may_log_on_one_rank(ranks):
+    assert_same(ranks(1).run(validate_compiled), [trainer("auto").validate(Validated(), loader(1, 7))], 1e-6)
 
 
 def fit_in_bfloat16(size):

@@ -1,9 +1,15 @@
 """Our launchers on the classes of `lightning_fabric`. They are written out, since spawn pickles them by name."""
 
+from typing import Any
+
+from lightning_fabric import strategies
 from lightning_fabric.strategies import DDPStrategy
-from lightning_fabric.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 
 from lightning_ddpx.fabric.private.launchers import Launching, ProcessLaunching, ScriptLaunching
+from lightning_ddpx.trainer.private.checking import base_class
+
+_SubprocessScriptLauncher: Any = base_class(strategies, "launchers._SubprocessScriptLauncher")
+_MultiProcessingLauncher: Any = base_class(strategies, "launchers._MultiProcessingLauncher")
 
 
 class ScriptLauncher(ScriptLaunching, _SubprocessScriptLauncher):
