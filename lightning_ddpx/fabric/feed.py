@@ -17,11 +17,16 @@ from lightning_ddpx.fabric.steps import ALL_ROWS, Counts, Step
 from lightning_ddpx.run.evenness import EVALUATION, TRAINING, Need, Shape
 from lightning_ddpx.run.feeds.lending import Lending
 from lightning_ddpx.sync.batchnorm import trains_local_batch_norm
+from lightning_ddpx.sync.comparing import check_same_settings
 
 _NO_BATCH = object()
 _PADDING = (
     "The ranks' batches differ in some steps, and {reason}. Those steps are padded with repeated samples, as under "
     "ddp. Index with fabric.strategy.own_rows to leave them out of a score."
+)
+_READ_ALONE = (
+    "Fabric begins a new epoch whenever a loader is iterated, and some ranks have done so more often, so their shares "
+    "overlap. To look at a batch on one rank, use the loader that was passed to setup_dataloaders."
 )
 
 
@@ -49,6 +54,7 @@ class Plan(NamedTuple):
 
     hand: Callable[[int], Hand | None] | None = None  # if we have dealt it
     is_strided: bool = False
+    shuffled_as: int | None = None  # the epoch, if the ranks have not compared their orders
     is_even: bool = False  # otherwise: whether all ranks have equally many batches
     own_rows: Callable[[int], slice] = lambda _: ALL_ROWS  # of each step, if Fabric has padded it
 
@@ -86,6 +92,8 @@ class Feed:
                 before = self._steps.counts
                 yield batch
             self._learn(before, self._steps.counts)
+            if number == 0 and self._seen == Habit.TRAINS and plan.shuffled_as is not None:  # so all ranks are here
+                check_same_settings(self._team, {"the epoch": plan.shuffled_as}, "shuffled loaders", _READ_ALONE)
 
     @property
     def _habit(self) -> Habit:

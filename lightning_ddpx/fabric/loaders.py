@@ -96,7 +96,8 @@ class _Reader:
 
     def _plan(self) -> Plan:
         if self._dealer is not None and self._is_plain:
-            return Plan(self._dealer.hands_of_pass(), is_strided=self._dealer.rule.is_strided)
+            epoch = self._dealer.epoch if self._is_torchs and self._dealer.shuffle else None
+            return Plan(self._dealer.hands_of_pass(), self._dealer.rule.is_strided, epoch)
         is_even = self._is_plain and self._has_first_length and len(set(self._lengths)) == 1
         return Plan(is_even=is_even, own_rows=self._rows_before_padding)
 

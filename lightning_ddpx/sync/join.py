@@ -9,7 +9,6 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from lightning_ddpx._torch import in_backward
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.collectives import copy_from
-from lightning_ddpx.comm.foreign import unwatched
 from lightning_ddpx.sync.inventory import Inventory, tables_in
 from lightning_ddpx.sync.replica import Replica
 
@@ -43,8 +42,7 @@ class Shadow(JoinHook):
         """On a rank that has an input."""
         if in_backward():  # recomputed by activation checkpointing
             return
-        with unwatched():
-            notice: Any = Join.notify_join_context(wrapper)
+        notice: Any = Join.notify_join_context(wrapper)
         self._agree(_Pass(self._replica.is_syncing, self._replica.module.training))
         if notice is not None:
             notice.wait()

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -12,6 +12,7 @@ from torch.distributed.algorithms.join import Join, Joinable, JoinHook
 from torch.distributed.device_mesh import DeviceMesh
 
 from lightning_ddpx._torch import tree_map_only
+from lightning_ddpx.comm.foreign import unwatched
 from lightning_ddpx.comm.groups import check_backend, connect, working_alone
 from lightning_ddpx.sync import arguments
 from lightning_ddpx.sync.comm_hook import CommHook
@@ -130,15 +131,17 @@ class DistributedDataParallel(nn.Module, Joinable):
         """Backward passes in here accumulate locally. The next one outside averages all that has built up."""
         return self._replica.syncing(False)
 
+    @contextlib.contextmanager
     def join(
         self, divide_by_initial_world_size: bool = True, enable: bool = True, throw_on_early_termination: bool = False
-    ) -> contextlib.AbstractContextManager[None]:
+    ) -> Iterator[None]:
         """Around a loop in which the ranks have different numbers of inputs, as in torch."""
-        if not (enable and self._replica.has_peers):
-            return contextlib.nullcontext()
-        return Join(
-            [self], enable, throw_on_early_termination, divide_by_initial_world_size=divide_by_initial_world_size
-        )
+        with contextlib.ExitStack() as undo:
+            if enable and self._replica.has_peers:
+                undo.enter_context(unwatched())  # or a run would take torch's counting for a reason to pad
+                options = {"divide_by_initial_world_size": divide_by_initial_world_size}
+                undo.enter_context(Join([self], enable, throw_on_early_termination, **options))
+            yield
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
         self._shadow = Shadow(self._replica, kwargs.get("divide_by_initial_world_size", True))

@@ -28,9 +28,10 @@ class StrategyArguments(options.Options, Launching):
         check_replicas_every_n_steps: int | None = 0,
         uneven: Literal["auto", "exact", "pad"] = "auto",
         grace_period: float | timedelta = DEFAULT_GRACE_SECONDS,
-        # Those of Lightning's DDPStrategy
+        # Those of Lightning's DDPStrategy, and of torch's wrapper
         start_method: Literal["popen", "spawn", "fork", "forkserver"] = "popen",
         process_group_backend: str | None = None,
+        bucket_cap_mb: float | None = None,
         ddp_comm_hook: Callable | None = None,
         ddp_comm_state: object | None = None,
         ddp_comm_wrapper: Callable | None = None,
@@ -40,8 +41,6 @@ class StrategyArguments(options.Options, Launching):
         cluster_environment: Any = None,
         checkpoint_io: Any = None,
         precision_plugin: Any = None,
-        # Those of torch's wrapper
-        bucket_cap_mb: float | None = None,
         bucket_cap_mb_list: list[float] | None = None,
         forward_sync_buffers: bool | None = None,
         init_sync: bool = True,

@@ -160,10 +160,10 @@ def test_accumulation_and_clipping(ranks):
     assert_same(ranks(2).run(accumulate, 13), [(want, [0, 1, 0, 1])] * 2)
 
 
-def count_rounds():
+def count_rounds(shuffle=False):
     with launched() as fabric:
         model, optimizer = set_up(fabric, Network())
-        loader, control = fabric.setup_dataloaders(DataLoader(range(40), batch_size=2)), world_team().control
+        loader, control = fabric.setup_dataloaders(DataLoader(range(40), 2, shuffle)), world_team().control
         if rank() == 0:
             next(iter(loader))
         before = control.rounds
@@ -173,6 +173,24 @@ def count_rounds():
 
 def test_a_regular_step_has_one_round_and_one_rank_may_peek(ranks):
     assert ranks(2).run(count_rounds) == [10, 10]
+
+
+def test_a_peek_that_makes_the_shuffles_differ_is_an_error(ranks):
+    assert all("the epoch is 1 on rank 0 but 0 on rank 1" in error for error in ranks(2).errors(count_rounds, True))
+
+
+def train_joined(hands):
+    with launched() as fabric:
+        model, optimizer = set_up(fabric, Network())
+        with model._forward_module.join():
+            weights = train(fabric, model, optimizer, fabric.setup_dataloaders(own(hands)))
+        return weights, said(fabric)
+
+
+def test_join_is_needless_and_changes_nothing(ranks):
+    for weights, warned in ranks(2).run(train_joined, hands := deal((2, 4))):
+        assert_same(weights, train_alone(Network(0), steps_of(hands)))
+        assert not warned
 
 
 def one_ahead(loader):

@@ -11,11 +11,13 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.utils.data import DataLoader
 
 from lightning_ddpx import DDPXStrategy, DistEmbedding, DistributedDataParallel, all_gather_with_grad, fabric
 from tests.oracles import assert_same, gradients, randn
 from tests.ranks import rank
 from tests.sync.test_wrapper import loss_of, mean_gradients, network, wrapped
+from tests.trainer.jobs import Regression, trainer
 
 pytestmark = pytest.mark.usefixtures("float64")
 TORCHS = inspect.signature(nn.parallel.DistributedDataParallel).parameters
@@ -169,6 +171,16 @@ def test_join_works_beside_another_joinable(ranks):
     assert_trained_on_all(ranks(2).run(train_joined, (2, 4), zero=True), (2, 4), True)
 
 
+def join_after_an_uneven_fit(zero):
+    trainer().fit(Regression(), DataLoader(range(5), batch_size=2))
+    return train_joined((2, 4), zero)
+
+
+@pytest.mark.parametrize("zero", [False, True])
+def test_join_works_while_torchs_calls_are_watched(ranks, zero):
+    assert_trained_on_all(ranks(2).run(join_after_an_uneven_fit, zero), (2, 4), True)
+
+
 def test_join_on_gpus(gpus):
     assert_trained_on_all(gpus(2).run(train_joined, (2, 4), device="cuda"), (2, 4), True)
 
@@ -193,7 +205,8 @@ def test_a_rank_that_has_joined_stands_in_for_a_gather(ranks):
 
 
 def join_with_a_table():
-    DistributedDataParallel(DistEmbedding(shape=(4, 2))).join()
+    with DistributedDataParallel(DistEmbedding(shape=(4, 2))).join():
+        pass
 
 
 def test_join_refuses_a_table(ranks):
