@@ -1,5 +1,6 @@
 from functools import partial
 
+import lightning.pytorch
 import pytest
 import torch
 
@@ -12,7 +13,7 @@ from lightning_ddpx.meds import (
 )
 from tests.gpu.test_training import fit_watching
 from tests.oracles import assert_same
-from tests.trainer.jobs import trainer
+from tests.trainer.jobs import lightnings_trainer
 
 ENCODERS = {"pooled": partial(PooledEncoder, width=8), "transformer": partial(TripletTransformer, width=8, layers=1)}
 
@@ -32,7 +33,7 @@ def fit_on_gpus(folder, encoder):
         return batch
 
     data.on_before_batch_transfer = note
-    steps = fit_watching(model, data, max_epochs=1)
+    steps = fit_watching(model, data, max_epochs=1, package=lightning.pytorch)
     return model.state_dict(), pinned, [waits for waits, _ in steps]
 
 
@@ -40,7 +41,7 @@ def fit_on_gpus(folder, encoder):
 def test_pretraining_equals_one_cpu_process_and_loads_into_pinned_memory(gpus, tmp_path, encoder):
     write_synthetic_cohort(tmp_path / "cohort", subjects=24)
     model, data = job_of(tmp_path, encoder)
-    trainer("auto", max_epochs=1).fit(model, data)
+    lightnings_trainer("auto", max_epochs=1).fit(model, data)
     for weights, pinned, waits in gpus(2).run(fit_on_gpus, tmp_path, encoder):
         assert_same(weights, model.state_dict(), 1e-8)
         assert pinned and all(pinned)

@@ -124,7 +124,7 @@ def fit_watching(model, *data, **options):
         watching.close()
 
     callback = LambdaCallback(on_train_batch_start=start, on_train_batch_end=end)
-    trainer(accelerator="cuda", callbacks=callback, log_every_n_steps=3, **options).fit(model, *data)
+    trainer(accelerator="cuda", callbacks=[callback], log_every_n_steps=3, **options).fit(model, *data)
     return steps
 
 

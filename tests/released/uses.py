@@ -16,7 +16,7 @@ from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, load_enco
 from tests.cli.conftest import command_here
 from tests.package import WEIGHTS_ONLY
 from tests.ranks import rank
-from tests.trainer.jobs import trainer
+from tests.trainer.jobs import lightnings_trainer
 
 # Not random, since a generator's stream is no promise of torch's.
 ROWS = torch.arange(96, dtype=torch.float64).square().sin().view(24, 4)
@@ -51,7 +51,7 @@ def world_size():
 
 def fit(model, strategy=None, ckpt_path=None, **options):
     """Two steps an epoch, on however many ranks there are."""
-    job = trainer(strategy if world_size() > 1 else "auto", **options)
+    job = lightnings_trainer(strategy if world_size() > 1 else "auto", **options)
     loader = DataLoader(range(24), 12 // world_size())
     job.fit(model, loader, loader, ckpt_path=ckpt_path, **WEIGHTS_ONLY)
     return job
@@ -118,7 +118,9 @@ def _use_meds_module(model, data):
     batch = next(iter(data.train_dataloader()))
     with torch.no_grad():
         before = model.eval().encode(batch)
-    job = trainer(None if world_size() > 1 else "auto", max_steps=2, limit_val_batches=0, precision="64-true")
+    job = lightnings_trainer(
+        None if world_size() > 1 else "auto", max_steps=2, limit_val_batches=0, precision="64-true"
+    )
     job.fit(model.train(), data)
     with torch.no_grad():
         return {"before": before, "after": model.eval().encode(batch)}

@@ -4,11 +4,13 @@ import tempfile
 from itertools import zip_longest
 from types import MethodType
 
+import lightning.pytorch
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
+import lightning_ddpx
 from tests.oracles import randn
 from tests.package import DDPXStrategy, L
 from tests.ranks import TIMEOUT_SECONDS, rank
@@ -16,10 +18,11 @@ from tests.ranks import TIMEOUT_SECONDS, rank
 X, Y = randn(64, 4), randn(64, seed=1)
 
 
-def trainer(strategy=None, **options):
+def trainer(strategy=None, package=L, **options):
     """For the ranks that are already running. `strategy` may be the arguments of ours."""
     if strategy is None or isinstance(strategy, dict):
-        strategy = DDPXStrategy(**{"timeout": TIMEOUT_SECONDS, "bucket_size_mb": 1e-4} | (strategy or {}))
+        kind = DDPXStrategy if package is L else lightning_ddpx.DDPXStrategy
+        strategy = kind(**{"timeout": TIMEOUT_SECONDS, "bucket_size_mb": 1e-4} | (strategy or {}))
     defaults = {
         "accelerator": "cpu",
         "devices": dist.get_world_size() if dist.is_initialized() else 1,
@@ -30,7 +33,12 @@ def trainer(strategy=None, **options):
         "enable_model_summary": False,
         "default_root_dir": tempfile.gettempdir(),
     }
-    return L.Trainer(strategy=strategy, **defaults | options)
+    return package.Trainer(strategy=strategy, **defaults | options)
+
+
+def lightnings_trainer(strategy=None, **options):
+    """For modules that exist only on `lightning`, such as released pickles and those for MEDS."""
+    return trainer(strategy, lightning.pytorch, **options)
 
 
 def override(model, **hooks):
