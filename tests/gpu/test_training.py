@@ -10,7 +10,7 @@ from lightning_ddpx import ClipLoss, DistributedDataParallel, NTXentLoss, SigLip
 from tests.contrastive.test_losses import Model, batch_of
 from tests.gpu.devices import gpu, host_waits, on_cpu
 from tests.oracles import assert_same, gradients, randn, share
-from tests.package import ContrastiveModule, LambdaCallback
+from tests.package import ContrastiveModule, L
 from tests.ranks import rank
 from tests.rotation import seeds
 from tests.sync import test_graphs
@@ -112,7 +112,7 @@ class Towers(ContrastiveModule):
         return self.towers[0](batch), self.towers[1](batch)
 
 
-def fit_watching(model, *data, **options):
+def fit_watching(model, *data, package=L, **options):
     """The host's waits in each step, and what the progress bar had to show after it."""
     steps, watching = [], contextlib.ExitStack()
 
@@ -123,8 +123,8 @@ def fit_watching(model, *data, **options):
         steps[-1].append(job.progress_bar_metrics["train_loss"])
         watching.close()
 
-    callback = LambdaCallback(on_train_batch_start=start, on_train_batch_end=end)
-    trainer(accelerator="cuda", callbacks=[callback], log_every_n_steps=3, **options).fit(model, *data)
+    callback = package.callbacks.LambdaCallback(on_train_batch_start=start, on_train_batch_end=end)
+    trainer(None, package, accelerator="cuda", callbacks=callback, log_every_n_steps=3, **options).fit(model, *data)
     return steps
 
 
