@@ -27,6 +27,11 @@ class StepState:
         """Every rank is active. It also holds between steps, and outside a run."""
         return cls(size, tuple(range(size)))
 
+    def with_fillers(self, fillers: tuple[int, ...], rank: int) -> "StepState":
+        """As `rank` sees it, with all other ranks active."""
+        active = tuple(one for one in range(self.size) if one not in fillers)
+        return replace(self, contributors=active, fillers=fillers, is_filler=rank in fillers)
+
     @property
     def has_only_fillers(self) -> bool:
         """This happens in a subgroup."""

@@ -89,9 +89,8 @@ class Feed:
             if batch is _NO_BATCH:
                 return
             with self._steps.taking(step):
-                before = self._steps.counts
                 yield batch
-            self._learn(before, self._steps.counts)
+            self._learn(step.at_start, self._steps.counts)
             if number == 0 and self._seen == Habit.TRAINS and plan.shuffled_as is not None:  # so all ranks are here
                 check_same_settings(self._team, {"the epoch": plan.shuffled_as}, "shuffled loaders", _READ_ALONE)
 

@@ -99,17 +99,11 @@ class _Reader:
             epoch = self._dealer.epoch if self._is_torchs and self._dealer.shuffle else None
             return Plan(self._dealer.hands_of_pass(), self._dealer.rule.is_strided, epoch)
         is_even = self._is_plain and self._has_first_length and len(set(self._lengths)) == 1
-        return Plan(is_even=is_even, own_rows=self._rows_before_padding)
-
-    def _rows_before_padding(self, step: int) -> slice:
-        """Fabric's sampler repeats at most one sample on a rank, as its last."""
         sampler: Any = self.loader.sampler
         is_padded = self._is_plain and isinstance(sampler, DistributedSampler) and _order_of(sampler) is not None
         if not is_padded or hasattr(self.loader, "state_dict"):  # that one may have begun in the middle
-            return ALL_ROWS
-        size = self.loader.batch_size or 1
-        rows = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
-        return slice(0, rows - step * size) if rows < min(len(sampler), (step + 1) * size) else ALL_ROWS
+            return Plan(is_even=is_even)
+        return Plan(is_even=is_even, own_rows=partial(_rows_before_padding, sampler, self.loader.batch_size or 1))
 
     @property
     def _has_first_length(self) -> bool:
@@ -153,6 +147,12 @@ def _order_of(sampler: DistributedSampler) -> Any:
         return (RandomSampler if sampler.shuffle else SequentialSampler)(sampler.dataset)  # type: ignore[arg-type]
     inner = sampler_inside(sampler)
     return None if sampler.shuffle and not isinstance(inner, RandomSampler) else inner
+
+
+def _rows_before_padding(sampler: Any, batch_size: int, step: int) -> slice:
+    """Fabric's sampler repeats at most one sample on a rank, as its last."""
+    rows = len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+    return slice(0, rows - step * batch_size) if rows < min(len(sampler), (step + 1) * batch_size) else ALL_ROWS
 
 
 def _batches_plainly(loader: DataLoader) -> bool:

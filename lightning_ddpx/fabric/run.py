@@ -4,12 +4,12 @@ import contextlib
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lightning_ddpx.comm.team import DEFAULT_GRACE_SECONDS, Team
@@ -18,7 +18,7 @@ from lightning_ddpx.fabric.steps import Steps
 from lightning_ddpx.run import options
 from lightning_ddpx.run.evenness import Evenness
 from lightning_ddpx.run.patches import wrapped
-from lightning_ddpx.run.processes import describe_failure
+from lightning_ddpx.run.processes import announce_failure
 from lightning_ddpx.run.replicas import Replicas
 from lightning_ddpx.sync.comparing import check_same_settings
 from lightning_ddpx.sync.wrapper import DistributedDataParallel, replica_of
@@ -77,20 +77,18 @@ class Run(contextlib.ExitStack):
     def fail(self, error: BaseException) -> None:
         """Tell the other ranks why this one fails. They are then out of step, so a later launch connects afresh."""
         self.evenness.explain(error)
-        if (monitor := self.team.monitor) is not None:
-            monitor.announce(describe_failure(self.team.rank, error))
-            monitor.free_device()
+        announce_failure(self.team, error)
         self.close()
         self.team.retire()
 
     def step(self, optimizer: Optimizer, step: Callable[[], Any]) -> Any:
-        parameters = [one for group in optimizer.param_groups for one in group["params"]]
-        self.optimizers.check_gradients(parameters)
+        self.optimizers.check_gradients(_parameters_of(optimizer))
         result = step()
         self.steps.note_optimizer_step()
         self._steps_taken[optimizer] = taken = self._steps_taken.get(optimizer, 0) + 1
         if (interval := options.interval_of_checks(self._chosen)) and taken % interval == 0:
-            stepped, modules = set(map(id, parameters)), [replica.module for replica in self.steps.replicas]
+            stepped = set(map(id, _parameters_of(optimizer)))
+            modules = [replica.module for replica in self.steps.replicas]
             self.check_replicas([one for one in modules if not stepped.isdisjoint(map(id, one.parameters()))])
         return result
 
@@ -103,6 +101,11 @@ class Run(contextlib.ExitStack):
 
     def tell_news(self) -> None:
         pass
+
+
+def _parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
+    """Lazily, since most steps never ask."""
+    return (one for group in optimizer.param_groups for one in group["params"])
 
 
 def _report_first(

@@ -3,7 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -166,8 +166,7 @@ class Steps:
         if fillers == self._state.fillers:
             return
         self._while_filling.close()
-        active = tuple(rank for rank in range(self._team.size) if rank not in fillers)
-        self._state = replace(self._regular, contributors=active, fillers=fillers, is_filler=self._team.rank in fillers)
+        self._state = self._regular.with_fillers(fillers, self._team.rank)
         self._team.step_has_changed()
         for replica in self.replicas if self._state.is_filler else ():
             self._while_filling.enter_context(keeping_statistics(replica.module))

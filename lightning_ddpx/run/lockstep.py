@@ -205,7 +205,7 @@ class Lockstep:
         if turn.idle:
             self._publish(replace(self._regular, idle=turn.idle, is_idle=self._team.rank in turn.idle))
         elif turn.fillers:
-            self._publish(self._with_fillers(turn.fillers))
+            self._publish(self._regular.with_fillers(turn.fillers, self._team.rank))
         if self._step.is_filler:
             self._until_next_batch.enter_context(self._metrics.undoing_updates())
         self._evenness.begin_step(turn.shape)
@@ -237,14 +237,10 @@ class Lockstep:
         if before.contributors != step.contributors or before.fillers != step.fillers:
             self._team.step_has_changed()
 
-    def _with_fillers(self, fillers: tuple[int, ...]) -> StepState:
-        active = tuple(rank for rank in range(self._team.size) if rank not in fillers)
-        return replace(self._regular, contributors=active, fillers=fillers, is_filler=self._team.rank in fillers)
-
     def _follow(self, turn: Turn) -> None:
         """The vote on batches. It may end in the middle of the step."""
         if turn.fillers:
-            self._voted = self._with_fillers(turn.fillers)
+            self._voted = self._regular.with_fillers(turn.fillers, self._team.rank)
             self._publish(replace(self._voted, tape=self._step.tape))
         self._evenness.begin_step(turn.shape)
         self._log.next_step()

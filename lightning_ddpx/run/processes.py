@@ -20,6 +20,7 @@ from typing import Any
 from lightning_ddpx.comm import rendezvous
 from lightning_ddpx.comm.groups import world_team
 from lightning_ddpx.comm.reports import RankError, is_saving
+from lightning_ddpx.comm.team import Team
 from lightning_ddpx.comm.transports.base import POLL_SECONDS
 from lightning_ddpx.comm.watchdog import monitor
 
@@ -128,6 +129,13 @@ def end_ranks(ranks: list[Any]) -> None:
 def forgive_ranks() -> None:
     """A new run has begun, so the last failure was handled."""
     atexit.unregister(_reap)
+
+
+def announce_failure(team: Team, error: BaseException) -> None:
+    """Tell the other ranks why this one fails."""
+    if (watcher := team.monitor) is not None:
+        watcher.announce(describe_failure(team.rank, error))
+        watcher.free_device()
 
 
 def describe_failure(rank: int, error: BaseException) -> str:

@@ -13,7 +13,7 @@ from lightning_ddpx.run.evenness import Evenness
 from lightning_ddpx.run.lockstep import Lockstep
 from lightning_ddpx.run.logs import SyncedLog, Write
 from lightning_ddpx.run.metrics import Metrics
-from lightning_ddpx.run.processes import describe_failure
+from lightning_ddpx.run.processes import announce_failure
 from lightning_ddpx.run.replicas import Replicas
 from lightning_ddpx.run.shards import Shards
 from lightning_ddpx.run.signals import Signals, Wish
@@ -106,10 +106,7 @@ class Scope(contextlib.ExitStack):
         self.replicas = Replicas(self.team, replica.module, check_every)
 
     def announce(self, error: BaseException) -> None:
-        """Tell the other ranks why this one fails."""
-        if (monitor := self.team.monitor) is not None:
-            monitor.announce(describe_failure(self.team.rank, error))
-            monitor.free_device()
+        announce_failure(self.team, error)
 
     def outlive_rank_zero(self) -> None:
         if (monitor := self.team.monitor) is not None:

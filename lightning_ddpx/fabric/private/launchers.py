@@ -10,9 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from lightning_ddpx.comm.groups import disconnect
-from lightning_ddpx.run import processes
 from lightning_ddpx.sync.wrapper import DistributedDataParallel
-from lightning_ddpx.trainer.packages import fabric_of
+from lightning_ddpx.trainer.private.launchers import connect_through, start_scripts
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import DDPStrategy
@@ -41,10 +40,7 @@ class Launching(DDPStrategy):
 
     def make_default_group(self, store: dist.Store) -> None:
         """As Fabric would, but through this store."""
-        device = None if self.root_device.type == "cpu" else self.root_device
-        connect = fabric_of(self).utilities.distributed._init_dist_connection
-        backend = self._get_process_group_backend()
-        connect(self.cluster_environment, backend, store=store, timeout=self._timeout, device_id=device)
+        connect_through(self, store)
 
     def _setup_distributed(self) -> None:
         self._set_world_ranks()
@@ -77,12 +73,7 @@ class ScriptLaunching(_SubprocessScriptLauncher):
     _strategy: Launching
 
     def launch(self, function: Callable, *args: Any, **kwargs: Any) -> Any:
-        self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
-        if not self.cluster_environment.creates_processes_externally:
-            with processes.launching_ranks():
-                self._call_children_scripts()
-            processes.observe(self._strategy.scripts_launched_here(), self._strategy.timeout)
-        fabric_of(self).utilities.distributed._set_num_threads_if_needed(num_processes=self.num_processes)
+        start_scripts(self, self._strategy)
         return _reporting(self._strategy, function, *args, **kwargs)
 
 

@@ -68,14 +68,8 @@ class Launching(DDPStrategy):
 
     def make_default_group(self, store: dist.Store) -> None:
         """As Lightning's `setup_distributed` would, but through this store."""
-        assert self.cluster_environment is not None
-        utilities = fabric_of(self).utilities
-        utilities.seed.reset_seed()
-        device = None if self.root_device.type == "cpu" else self.root_device
-        backend = self._get_process_group_backend()
-        utilities.distributed._init_dist_connection(
-            self.cluster_environment, backend, store=store, timeout=self._timeout, device_id=device
-        )
+        fabric_of(self).utilities.seed.reset_seed()
+        connect_through(self, store)
 
     def setup_environment(self) -> None:
         super().setup_environment()
@@ -89,13 +83,7 @@ class Launching(DDPStrategy):
         callbacks = [] if all_callbacks else trainer.callbacks  # type: ignore[attr-defined]
         saving = package_of(self).callbacks.Checkpoint
         self.withholding = undo = contextlib.ExitStack()
-        undo.enter_context(
-            assigned(
-                trainer,
-                "callbacks",
-                [one for one in callbacks if not isinstance(one, saving)],
-            )
-        )
+        undo.enter_context(assigned(trainer, "callbacks", [one for one in callbacks if not isinstance(one, saving)]))
         undo.enter_context(assigned(trainer, "save_checkpoint", lambda *_, **__: None))
 
     def teardown(self) -> None:
@@ -121,12 +109,7 @@ class ScriptLaunching(_SubprocessScriptLauncher):
         return dict(enumerate(self.procs, start=self.cluster_environment.node_rank() * self.num_processes + 1))
 
     def launch(self, function: Callable, *args: Any, trainer: Any = None, **kwargs: Any) -> Any:
-        self.cluster_environment.validate_settings(num_devices=self.num_processes, num_nodes=self.num_nodes)
-        if not self.cluster_environment.creates_processes_externally:
-            with processes.launching_ranks():
-                self._call_children_scripts()
-            processes.observe(self.children, trainer.strategy.timeout)
-        fabric_of(self).utilities.distributed._set_num_threads_if_needed(num_processes=self.num_processes)
+        start_scripts(self, trainer.strategy)
         try:
             return function(*args, **kwargs)
         except RankError as error:
@@ -233,6 +216,25 @@ class ProcessLaunching(_MultiProcessingLauncher):
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
         with whole_tables_only_if(self._strategy.local_rank == 0 and trainer.state.fn == TrainerFn.FITTING):
             return super()._collect_rank_zero_results(trainer, results)
+
+
+def connect_through(strategy: Any, store: dist.Store) -> None:
+    """Make torch's default group, for the Trainer's strategy or Fabric's."""
+    device = None if strategy.root_device.type == "cpu" else strategy.root_device
+    connect = fabric_of(strategy).utilities.distributed._init_dist_connection
+    backend = strategy._get_process_group_backend()
+    connect(strategy.cluster_environment, backend, store=store, timeout=strategy._timeout, device_id=device)
+
+
+def start_scripts(launcher: Any, strategy: Any) -> None:
+    """Start this machine's other ranks, unless a cluster has, for the Trainer's launcher or Fabric's."""
+    cluster = launcher.cluster_environment
+    cluster.validate_settings(num_devices=launcher.num_processes, num_nodes=launcher.num_nodes)
+    if not cluster.creates_processes_externally:
+        with processes.launching_ranks():
+            launcher._call_children_scripts()
+        processes.observe(strategy.scripts_launched_here(), strategy.timeout)
+    fabric_of(launcher).utilities.distributed._set_num_threads_if_needed(num_processes=launcher.num_processes)
 
 
 def _unshare(module: nn.Module) -> nn.Module:
