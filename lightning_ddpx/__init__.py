@@ -7,7 +7,16 @@ from types import ModuleType
 from lightning_ddpx import _lightning, fabric, functional, registry  # noqa: F401  # in this order
 from lightning_ddpx.comm.gather import GatherLayer, all_gather_with_grad, all_reduce_with_grad, local_rows
 from lightning_ddpx.comm.reports import RankError
-from lightning_ddpx.contrastive import ClipLoss, NTXentLoss, RetrievalMetrics, SigLipLoss
+from lightning_ddpx.contrastive import (
+    ClipLoss,
+    CorpusRetrieval,
+    InfoNCELoss,
+    MatryoshkaLoss,
+    NTXentLoss,
+    RetrievalMetrics,
+    SigLipLoss,
+    SupConLoss,
+)
 from lightning_ddpx.sharding.embedding import DistEmbedding
 from lightning_ddpx.sync.synchronizer import GradientSynchronizer, GradSyncStrategy
 from lightning_ddpx.sync.wrapper import DistributedDataParallel
@@ -25,6 +34,7 @@ except PackageNotFoundError:  # a checkout that is not installed
 __all__ = [
     "ClipLoss",
     "ContrastiveModule",
+    "CorpusRetrieval",
     "DDPXStrategy",
     "DistEmbedding",
     "DistributedDataParallel",
@@ -32,11 +42,14 @@ __all__ = [
     "GatherMixin",
     "GradSyncStrategy",
     "GradientSynchronizer",
+    "InfoNCELoss",
+    "MatryoshkaLoss",
     "NTXentLoss",
     "RankError",
     "RetrievalMetrics",
     "SigLipLoss",
     "StepProfiler",
+    "SupConLoss",
     "all_gather_with_grad",
     "all_reduce_with_grad",
     "functional",

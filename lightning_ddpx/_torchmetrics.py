@@ -19,6 +19,11 @@ def has_users_sync(metric: Metric) -> bool:
     return not type(metric)._sync_dist.__module__.startswith("torchmetrics.")
 
 
+def assigned_sync(metric: Metric) -> Any:
+    """The one that a run has set on this very object, or None."""
+    return vars(metric).get(SYNC_METHOD)
+
+
 def sync_as_usual(metric: Metric, dist_sync_fn: Any, process_group: Any) -> None:
     type(metric)._sync_dist(metric, dist_sync_fn, process_group)
 

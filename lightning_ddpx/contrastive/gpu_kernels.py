@@ -20,36 +20,45 @@ class LogSumExp(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, columns: Tensor, ids: Ids | None, precision: Precision, with_columns: bool
+        ctx: Any,
+        rows: Tensor,
+        columns: Tensor,
+        ids: Ids | None,
+        precision: Precision,
+        with_columns: bool,
+        ceilings: Tensor | None,  # only without columns
     ) -> tuple[Tensor, Tensor]:
         dtype, rows, columns = rows.dtype, precision.operand(rows), precision.operand(columns)
-        by_row = _by_row(rows, columns, ids, dtype)
+        by_row = _by_row(rows, columns, ids, dtype, ceilings)
         # CUDA's softmax down the columns keeps few cores busy, so the transposed tiles get a product of their own.
         by_column = _by_row(columns, rows, ids and ids.transposed(), dtype) if with_columns else by_row.new_empty(0)
         ctx.ids, ctx.precision, ctx.with_columns = ids, precision, with_columns
-        ctx.save_for_backward(rows, columns, by_row, by_column)
+        ctx.save_for_backward(rows, columns, by_row, by_column, ceilings)
         return by_row, by_column
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, to_row: Tensor, to_column: Tensor) -> tuple[Tensor, Tensor, None, None, None]:
-        rows, columns, by_row, by_column = ctx.saved_tensors
+    def backward(ctx: Any, to_row: Tensor, to_column: Tensor) -> tuple[Tensor | None, ...]:
+        rows, columns, by_row, by_column, ceilings = ctx.saved_tensors
         lowest, highest = F.pad(torch.cat([to_row, to_column]), (0, 1)).aminmax()
         size = (lowest + highest).masked_fill((lowest < 0) & (highest > 0), math.nan)  # the largest, with its sign
         divisor = size.masked_fill(size == 0, 1)
         row_logs = (to_row / divisor * _PEAK).log() - by_row
         column_logs = (to_column / divisor * _PEAK).log() - by_column
         width = rows.shape[1]
-        if not ctx.with_columns:
+        if not ctx.with_columns and ceilings is None:
             rows, columns = _with_offsets(rows, columns, row_logs, ctx.precision)
 
         def gradient_of(tile: Tile) -> Tensor:
             if ctx.with_columns:  # u exp(x - by_row) + v exp(x - by_column), as one exponential
                 tile.values.add_(torch.logaddexp(row_logs[tile.rows, None], column_logs[tile.columns]))
+            elif ceilings is not None:  # the same entries must be left out, so the product is as it was in forward
+                is_above = tile.values > ceilings[tile.rows, None]
+                tile.values.add_(row_logs[tile.rows, None]).masked_fill_(is_above, -math.inf)
             return tile.fill_excluded(0, torch.exp(tile.values, out=_room_for(tile, rows.dtype)))
 
         to_rows, to_columns = backpropagate(rows, columns, ctx.ids, gradient_of)
-        return to_rows[:, :width] * (size / _PEAK), to_columns[:, :width] * (size / _PEAK), None, None, None
+        return to_rows[:, :width] * (size / _PEAK), to_columns[:, :width] * (size / _PEAK), None, None, None, None
 
 
 class SoftplusSum(torch.autograd.Function):
@@ -79,17 +88,25 @@ class SoftplusSum(torch.autograd.Function):
         return to_rows[:, :width] * size, to_columns[:, :width] * size, None, to_rows[:, width].sum() * size, None
 
 
-def _by_row(rows: Tensor, columns: Tensor, ids: Ids | None, dtype: torch.dtype) -> Tensor:
+def _by_row(
+    rows: Tensor, columns: Tensor, ids: Ids | None, dtype: torch.dtype, ceilings: Tensor | None = None
+) -> Tensor:
     sums = rows.new_full((len(rows),), nothing(dtype), dtype=dtype)
     for tile in tiles(rows, columns, ids):
         values = tile.fill_excluded(nothing(dtype))
-        # torch's logsumexp takes four passes and log_softmax one, and any negative's entry gives the sum back.
-        # Ids are sorted, so if a row has a negative here, its first or its last entry is one.
-        logs, first, last = values.log_softmax(1), values[:, 0], values[:, -1]
-        part = torch.where(first > last, first - logs[:, 0], last - logs[:, -1])
-        del logs  # or the next tile's would lie beside it
+        if ceilings is None:
+            part = _log_sum_exp(values)
+        else:
+            part = values.masked_fill_(values > ceilings[tile.rows, None], nothing(dtype)).logsumexp(1)
         torch.logaddexp(sums[tile.rows], part, out=sums[tile.rows])
     return sums
+
+
+def _log_sum_exp(values: Tensor) -> Tensor:
+    # torch's logsumexp takes four passes and log_softmax one, and any negative's entry gives the sum back.
+    # Ids are sorted, so if a row has a negative here, its first or its last entry is one.
+    logs, first, last = values.log_softmax(1), values[:, 0], values[:, -1]
+    return torch.where(first > last, first - logs[:, 0], last - logs[:, -1])
 
 
 def _with_offsets(rows: Tensor, columns: Tensor, offsets: Tensor, precision: Precision) -> tuple[Tensor, Tensor]:

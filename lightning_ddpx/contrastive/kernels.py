@@ -20,16 +20,21 @@ def log_sum_exp(
     """
     if rows.is_cpu:
         return cpu_kernels.LogSumExp.apply(rows, columns, ids, float(bound))
-    return gpu_kernels.LogSumExp.apply(rows, columns, ids, precision, True)
+    return gpu_kernels.LogSumExp.apply(rows, columns, ids, precision, True, None)
 
 
 def log_sum_exp_by_row(
-    rows: Tensor, columns: Tensor, ids: Ids | None, bound: Tensor | float, precision: Precision
+    rows: Tensor,
+    columns: Tensor,
+    ids: Ids | None,
+    bound: Tensor | float,
+    precision: Precision,
+    ceilings: Tensor | None = None,
 ) -> Tensor:
-    """The first result of `log_sum_exp`, for which a GPU needs fewer passes."""
-    if rows.is_cpu:
+    """The first result of `log_sum_exp`, for which a GPU needs fewer passes. It skips entries above a row's ceiling."""
+    if rows.is_cpu and ceilings is None:
         return log_sum_exp(rows, columns, ids, bound, precision)[0]
-    return gpu_kernels.LogSumExp.apply(rows, columns, ids, precision, False)[0]
+    return gpu_kernels.LogSumExp.apply(rows, columns, ids, precision, False, ceilings)[0]
 
 
 def softplus_sum(rows: Tensor, columns: Tensor, ids: Ids, bias: Tensor, precision: Precision) -> Tensor:

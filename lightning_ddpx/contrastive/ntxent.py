@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lightning_ddpx.contrastive.arguments import Arguments
 from lightning_ddpx.contrastive.base import PairLoss
 from lightning_ddpx.contrastive.kernels import log_sum_exp_by_row
 from lightning_ddpx.contrastive.pairs import Pairs
@@ -22,7 +23,7 @@ class NTXentLoss(PairLoss):
 
     def forward(self, a: Tensor, b: Tensor, groups: Tensor | None = None) -> Tensor:
         """The global batch's mean loss, from this rank's rows. Rows of one group are not each other's negatives."""
-        return self._mean(_local_sum, (a, b, groups))
+        return self._mean(_local_sum, Arguments(a, b, groups))
 
 
 def _local_sum(pairs: Pairs, scale: Tensor) -> Tensor:

@@ -3,51 +3,30 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from lightning_ddpx.comm.agree import Problem, first_difference, raise_first
 from lightning_ddpx.comm.calls import Answers, Call, Filler, StandIn
 from lightning_ddpx.comm.collectives import TensorCall, combine, gather_rows
 from lightning_ddpx.comm.gather import add_up, average_gradient, gather
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
+from lightning_ddpx.contrastive.arguments import NO_SHAPE, Arguments, Views, check, describe
+from lightning_ddpx.contrastive.order import Place, order_of
 from lightning_ddpx.contrastive.precision import Precision
 from lightning_ddpx.contrastive.tiles import Diagonal, Ids
 
-_NO_SHAPE = (0, 0)  # of a metric that saw nothing on its rank
 _GATHERING_RANKS = 16  # up to here, one gather of every rank's sums for all columns is cheaper than two reductions
 
 
-class _Views(NamedTuple):
-    """What a rank says about its arguments."""
-
-    problem: Problem | None
-    shape: tuple[int, ...] = _NO_SHAPE
-    is_double: bool = False
-    has_groups: bool = False
-    negatives: int | None = None  # how many
-    kinds: tuple[Any, ...] = ()  # the device, and which tensors need a gradient
+def _check(team: Team, answers: Answers[Views]) -> None:
+    name, places = str(answers.detail), {rank: views.place for rank, views in answers.distinct.items()}
+    order_of(team).check(name, places)
+    check(name, answers.distinct)
 
 
-def _check(team: Team, answers: Answers[_Views]) -> None:
-    name, everyones = answers.detail, answers.distinct
-    raise_first(views.problem for views in everyones.values())
-    shapes = {rank: views.shape for rank, views in everyones.items() if views.shape != _NO_SHAPE}
-    if difference := first_difference(shapes, key=lambda shape: shape[1]):
-        raise ValueError(
-            f"{name}: rank {difference.first_rank} has views of shape {difference.first} but rank {difference.rank} "
-            f"has {difference.other}. Only the number of rows may differ."
-        )
-    grouped = [rank for rank, views in everyones.items() if views.has_groups]
-    ungrouped = [rank for rank, views in everyones.items() if views.shape[0] and not views.has_groups]
-    if grouped and ungrouped:
-        raise ValueError(f"{name}: rank {grouped[0]} passed groups but rank {ungrouped[0]} did not.")
-
-
-_PAIRS = Call("a contrastive loss or metric", filler=Filler.LEFT_OUT, idle=StandIn(_check), facts=_Views)
+_PAIRS = Call("a contrastive loss or metric", filler=Filler.LEFT_OUT, idle=StandIn(_check), facts=Views)
 _GROUPS = TensorCall("gathering the groups of pairs", filler=Filler.LEFT_OUT, idle=gather_rows, ragged=True)
 _LARGEST = TensorCall("finding each column's largest sum", filler=Filler.LEFT_OUT, idle=combine)
 
@@ -59,17 +38,29 @@ class Pairs:
 
     Args:
         scalars: A loss's own parameters. A metric has none.
+        may_read: Whether the host may wait for a GPU, to compare the shared negatives.
     """
 
+    labels: Tensor  # of all ranks' rows, if the loss takes any
+    wrong_answers: list[Tensor]  # blocks of unit rows: all ranks' negatives, and the shared ones
+
     def __init__(
-        self, name: str, team: Team, scalars: Sequence[Tensor], a: Tensor, b: Tensor, groups: Any, negatives: Any = None
+        self,
+        name: str,
+        team: Team,
+        arguments: Arguments,
+        place: Place,
+        scalars: Sequence[Tensor] = (),
+        may_read: bool = False,
     ) -> None:
-        answers = team.exchange(_PAIRS, _inspect(f"{name}: rank {team.rank}", a, b, groups, negatives, scalars), name)
+        mine = describe(f"{name}: rank {team.rank}", arguments, scalars, place, may_read and team.size > 1)
+        answers = team.exchange(_PAIRS, mine, name)
         _check(team, answers)
         everyones = answers.distinct.values()
         counts = [answers.facts[rank].shape[0] if rank in answers.facts else 0 for rank in range(team.size)]
         start, count = sum(counts[: team.rank]), counts[team.rank]
         self.team, self.total = team, sum(counts)
+        self.is_called_by_all = len(answers.with_fillers) == team.size
         self.dtype = torch.float64 if any(views.is_double for views in everyones) else torch.float32
         self._own = slice(start, start + count)
         self._holders = len(answers.facts)
@@ -80,32 +71,43 @@ class Pairs:
         )
         self._last_done: str | None = None  # the transfer, unless a later one has begun
         with self.answering_for_errors():
-            self._arrange(answers, a, b, groups, negatives)
+            self._arrange(answers, arguments)
+            self._collect_wrong_answers(answers, arguments)
 
-    def _arrange(self, answers: Answers[_Views], a: Tensor, b: Tensor, groups: Any, negatives: Any) -> None:
-        team, counts, everyones = self.team, self._counts, answers.distinct.values()
-        start, count = self._own.start, counts[team.rank]
-        if a.shape == _NO_SHAPE:
+    def _arrange(self, answers: Answers[Views], arguments: Arguments) -> None:
+        a, b, everyones = arguments.a, arguments.b, answers.distinct.values()
+        start, count = self._own.start, self._counts[self.team.rank]
+        if a.shape == NO_SHAPE:
             a = b = a.new_empty(0, max(views.shape[1] for views in everyones))
         a, b = a[:count], b[:count]
         self._order: Tensor | None = None  # of all ranks' rows, each rank's sorted already
         if any(views.has_groups for views in everyones):
-            groups = torch.empty(0) if groups is None else groups[:count]
+            groups = torch.empty(0) if arguments.groups is None else arguments.groups[:count]
             groups, order = groups.to(a.device, torch.int64, non_blocking=a.is_cuda).sort(stable=True)
             a, b = a[order], b[order]
-            agreed = _GROUPS.assume(team, groups, counts=counts) if self._are_alike else _GROUPS.announce(team, groups)
-            all_groups, self._order = gather_rows(agreed, groups).sort(stable=True)
+            all_groups, self._order = self._gather_integers(groups).sort(stable=True)
             self.ids = Ids(groups, all_groups)
         else:
             numbers = torch.arange(self.total, device=a.device)
             self.ids = Ids(numbers[self._own], numbers, Diagonal(start))
-        self.a, self.b = normalize(a.to(self.dtype)), normalize(b.to(self.dtype))
+        if arguments.labels is not None:
+            labels = arguments.labels[:count].to(a.device, torch.int64, non_blocking=a.is_cuda)
+            self.labels = self._gather_integers(labels)
+        self.a = normalize(a.to(self.dtype))
+        self.b = self.a if arguments.b is arguments.a else normalize(b.to(self.dtype))
         self.precision = Precision.asked_for(self.a)
 
-        self.negatives: Tensor | None = None
-        if any(views.negatives is not None for views in everyones):
-            negatives = self.b[:0] if negatives is None else normalize(negatives.flatten(0, -2).to(self.dtype))
-            self.negatives = self._gather(negatives, [views.negatives or 0 for views in answers.values()])
+    def _collect_wrong_answers(self, answers: Answers[Views], arguments: Arguments) -> None:
+        def unit_rows(tensor: Tensor) -> Tensor:
+            return normalize(tensor.flatten(0, -2).to(self.dtype))
+
+        self.wrong_answers = []
+        if any(views.negatives is not None for views in answers.distinct.values()):
+            mine = self.b[:0] if arguments.negatives is None else unit_rows(arguments.negatives)
+            self.wrong_answers.append(self._gather(mine, [views.negatives or 0 for views in answers.values()]))
+        # Like a weight of the model, these get the gradient of this rank's rows, and the wrapper brings in the others'.
+        if arguments.shared_negatives is not None:
+            self.wrong_answers.append(unit_rows(arguments.shared_negatives))
 
     @contextlib.contextmanager
     def answering_for_errors(self, has_log_sum: bool = False) -> Iterator[None]:
@@ -161,40 +163,17 @@ class Pairs:
     def _gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
         return gather(self.team, rows, counts if self._are_alike else None)
 
+    def _gather_integers(self, values: Tensor) -> Tensor:
+        team, counts = self.team, self._counts
+        agreed = _GROUPS.assume(team, values, counts=counts) if self._are_alike else _GROUPS.announce(team, values)
+        return gather_rows(agreed, values)
+
 
 def normalize(rows: Tensor) -> Tensor:
-    """A zero row stays zero. Dividing it by a tiny epsilon would give it a gradient of 1e12."""
+    return rows / divisors(rows)
+
+
+def divisors(rows: Tensor) -> Tensor:
+    """[rows, 1]: their lengths, but 1 for a zero row. Dividing that by a tiny epsilon would give a gradient of 1e12."""
     lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-    return rows / lengths.masked_fill(lengths <= 1e-12, 1)
-
-
-def find_problem(a: Any, b: Any, groups: Any, negatives: Any = None) -> str | None:
-    if not all(isinstance(view, Tensor) and view.is_floating_point() for view in (a, b)):
-        return f"views of type {_describe(a)} and {_describe(b)}, but floating-point tensors are needed"
-    if a.dim() != 2 or a.shape != b.shape:
-        return f"views of shape {tuple(a.shape)} and {tuple(b.shape)}, but both must be (rows, width) alike"
-    if groups is not None:
-        if not isinstance(groups, Tensor) or groups.is_floating_point() or groups.is_complex():
-            return f"groups of type {_describe(groups)}, but a tensor of integers is needed"
-        if groups.shape != (len(a),):
-            return f"groups of shape {tuple(groups.shape)} for views of shape {tuple(a.shape)}; it needs one id a row"
-    if negatives is not None:
-        if not (isinstance(negatives, Tensor) and negatives.is_floating_point()):
-            return f"negatives of type {_describe(negatives)}, but a floating-point tensor is needed"
-        if negatives.dim() < 2 or negatives.shape[-1] != a.shape[1]:
-            return f"negatives of shape {tuple(negatives.shape)} for views of shape {tuple(a.shape)}; widths must match"
-    return None
-
-
-def _inspect(who: str, a: Any, b: Any, groups: Any, negatives: Any, scalars: Sequence[Tensor]) -> _Views:
-    if problem := find_problem(a, b, groups, negatives):
-        return _Views(Problem(ValueError, f"{who} passed {problem}."))
-    is_double = torch.float64 in (a.dtype, b.dtype)
-    tensors = [one for one in (a, b, negatives, *scalars) if one is not None]
-    kinds = torch.is_grad_enabled(), *((one.device.type, one.requires_grad) for one in tensors)
-    count = None if negatives is None else negatives.shape[:-1].numel()
-    return _Views(None, tuple(a.shape), is_double, groups is not None, count, kinds)
-
-
-def _describe(value: Any) -> str:
-    return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
+    return lengths.masked_fill(lengths <= 1e-12, 1)

@@ -39,9 +39,11 @@ class Precision(enum.Enum):
 
         A positive that is rounded otherwise than its negatives gives collapsed rows a lead that they do not have.
         """
-        if self is not Precision.FULL:
-            rows, partners = _Rounded.apply(rows, self), _Rounded.apply(partners, self)
-        return (rows * partners).sum(-1)
+        return (self.rounded(rows) * self.rounded(partners)).sum(-1)
+
+    def rounded(self, tensor: Tensor) -> Tensor:
+        """The values of an operand, in the tensor's dtype and graph."""
+        return tensor if self is Precision.FULL else _Rounded.apply(tensor, self)
 
 
 class _Rounded(torch.autograd.Function):

@@ -1,21 +1,21 @@
 """Retrieval over a whole split, and two measures that reveal collapse."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
-from lightning_ddpx.comm.groups import ALONE, find_team
+from lightning_ddpx.contrastive.arguments import Arguments, find_problem
 from lightning_ddpx.contrastive.kernels import log_sum_exp_by_row
-from lightning_ddpx.contrastive.pairs import Pairs, find_problem
+from lightning_ddpx.contrastive.pairs import Pairs
 from lightning_ddpx.contrastive.precision import Precision, may_round_products
+from lightning_ddpx.contrastive.ranking import RankingMetric
 from lightning_ddpx.contrastive.tiles import tiles
 
 
-class RetrievalMetrics(Metric):
+class RetrievalMetrics(RankingMetric):
     """How well each row finds its partner among the rows of every update, on every rank.
 
     `compute` returns, for each k, `recall_at_k`, and `mrr`: each as the mean of both directions, and with the suffixes
@@ -26,25 +26,17 @@ class RetrievalMetrics(Metric):
     for both. A uniformity near 0 means collapse.
     """
 
-    is_differentiable = False
-    full_state_update = False
     a: list[Tensor]
     b: list[Tensor]
     groups: list[Tensor]
 
     def __init__(self, ks: Sequence[int] = (1, 5, 10), **kwargs: Any) -> None:
-        if "dist_sync_fn" in kwargs:
-            raise ValueError("RetrievalMetrics splits its work between the ranks, and takes no dist_sync_fn.")
-        super().__init__(**kwargs)
-        if not isinstance(ks, Sequence) or not all(isinstance(k, int) and k > 0 for k in ks):
-            raise ValueError(f"ks must be a sequence of positive integers, not {ks!r}.")
-        self.ks = tuple(ks)
-        self._across_ranks = False
+        super().__init__(ks, **kwargs)
         for name in ("a", "b", "groups"):
             self.add_state(name, [], dist_reduce_fx="cat")
 
     def update(self, a: Tensor, b: Tensor, groups: Tensor | None = None) -> None:
-        if problem := find_problem(a, b, groups):
+        if problem := find_problem(Arguments(a, b, groups)):
             raise ValueError(f"RetrievalMetrics.update was passed {problem}.")
         if self.a and a.shape[1] != self.a[0].shape[1]:
             raise ValueError(f"RetrievalMetrics.update was passed width {a.shape[1]} after width {self.a[0].shape[1]}.")
@@ -53,21 +45,11 @@ class RetrievalMetrics(Metric):
         if groups is not None:
             self.groups.append(groups.to(a.device, torch.int64, copy=True))
 
-    def sync(
-        self,
-        dist_sync_fn: Callable | None = None,
-        process_group: Any = None,
-        should_sync: bool = True,
-        distributed_available: Callable | None = None,
-    ) -> None:
-        """Moves nothing: in `compute`, each rank scores only its own rows."""
-        self._across_ranks = should_sync
-
     @torch.no_grad()
     def compute(self) -> dict[str, Tensor]:
-        team = find_team(self.process_group) if self._across_ranks else ALONE
         a, b = (torch.cat(view) if view else torch.empty(0, 0, device=self.device) for view in (self.a, self.b))
-        pairs = Pairs("RetrievalMetrics", team, (), a, b, torch.cat(self.groups) if self.groups else None)
+        arguments = Arguments(a, b, torch.cat(self.groups) if self.groups else None)
+        pairs = Pairs("RetrievalMetrics", self._team(), arguments, self._place())
         with torch.autocast(a.device.type, enabled=False):
             columns_a, columns_b = pairs.columns(pairs.a), pairs.columns(pairs.b)
             sums = {"alignment": (pairs.a - pairs.b).square().sum()}

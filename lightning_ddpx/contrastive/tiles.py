@@ -79,6 +79,14 @@ def tiles(rows: Tensor, columns: Tensor, ids: Ids | None) -> Iterator[Tile]:
             yield Tile(row_part, column_part, values, excluded_in(row_part, column_part))
 
 
+def strips(scratch: Tensor, rows: int, ids: Ids) -> Iterator[Tile]:
+    """As many rows at a time as `scratch` has, for the caller to fill. Their `columns` are those that have ids."""
+    row_parts, columns = _parts(rows, len(scratch)), slice(0, len(ids.columns))
+    excluded_in = _exclusions(ids, row_parts, [columns])
+    for part in row_parts:
+        yield Tile(part, columns, scratch[: part.stop - part.start], excluded_in(part, columns))
+
+
 def backpropagate(
     rows: Tensor, columns: Tensor, ids: Ids | None, gradient_of: Callable[[Tile], Tensor]
 ) -> tuple[Tensor, Tensor]:
