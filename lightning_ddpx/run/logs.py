@@ -252,6 +252,13 @@ class SyncedLog:
         self._write(first._replace(weight=_weight_of(new)), value, value if so_far is new else _merge(first, so_far))
 
 
+def name_of_reduction(logged: str, reduce_fx: Any) -> str:
+    name = getattr(reduce_fx, "__name__", str(reduce_fx)).lower().replace("avg", "mean")
+    if name not in ("mean", "sum", "min", "max"):
+        raise ValueError(f"self.log({logged!r}): reduce_fx must be mean, sum, min or max, not {name}.")
+    return name
+
+
 def _ranks_of(parts: list[_Part]) -> set[int]:
     return {rank for part in parts for rank in part.ranks}
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -163,6 +163,17 @@ class Metrics:
         _torchmetrics.forget_result(sync.metric)
         with assigned(sync, "announced", True):
             sync.metric.compute()  # what this rank saw in earlier steps still counts
+
+
+@contextlib.contextmanager
+def keeping_states(metrics: Iterable[Metric]) -> Iterator[None]:
+    """Undo the updates that happen in here."""
+    saved = [_save(metric) for metric in metrics]
+    try:
+        yield
+    finally:
+        for one in saved:
+            _restore(one, is_synced=False)
 
 
 def _save(metric: Metric) -> _Saved:

@@ -1,6 +1,8 @@
 """A LightningModule for contrastive training."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,17 +14,21 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_ddpx._torchmetrics import set_update_count
-from lightning_ddpx.comm.groups import working_alone
-from lightning_ddpx.contrastive import ClipLoss, RetrievalMetrics
-from lightning_ddpx.data.rows import count_rows, slice_rows
-from lightning_ddpx.sync.batchnorm import has_batch_norm
+from lightning_ddpx.comm.groups import find_team, working_alone
+from lightning_ddpx.contrastive import ClipLoss, MatryoshkaLoss, RetrievalMetrics, SupConLoss
+from lightning_ddpx.contrastive.arguments import Arguments, find_problem
+from lightning_ddpx.data.rows import count_rows, leading_size, slice_rows
+from lightning_ddpx.run.collectives import decide
 from lightning_ddpx.trainer.chunks import encode_in_chunks
 from lightning_ddpx.trainer.mixin import GatherMixin
+from lightning_ddpx.trainer.pitfalls import Pitfalls
 from lightning_ddpx.trainer.private import pins
 from lightning_ddpx.trainer.private.checking import check_lightning
-from lightning_ddpx.trainer.private.compat import is_running_alone, show_now_and_then
+from lightning_ddpx.trainer.private.compat import is_running_alone, running_trainer_of, show_now_and_then
+from lightning_ddpx.trainer.private.loading import PackedHyperparameters
 from lightning_ddpx.trainer.private.mixups import explain_mixups
 from lightning_ddpx.trainer.private.versions import log_with_loaders_in_keys
+from lightning_ddpx.trainer.views import in_order
 
 if TYPE_CHECKING:
     _Module = LightningModule
@@ -30,12 +36,13 @@ else:
     _Module = object
 
 
-class ContrastiveHooks(GatherMixin, _Module):
+class ContrastiveHooks(GatherMixin, PackedHyperparameters, _Module):
     """Write `encode`, and this trains on the global batch and scores retrieval over each whole split.
 
     Args:
-        loss: Called as `loss(a, b)`, or `loss(a, b, groups)` if there are groups. `ClipLoss()` by default.
-        optimizer: Makes an optimizer from the parameters. By default AdamW, which decays only matrices.
+        loss: What `compute_loss` calls. `ClipLoss()` by default.
+        optimizer: Makes an optimizer from the parameters. By default AdamW, which decays only matrices, with a learning
+            rate of 1e-3. That ruins a pre-trained encoder, which needs about 2e-5.
         scheduler: Makes a scheduler from the optimizer. It is stepped with the optimizer, except that
             `ReduceLROnPlateau` follows `val_loss` by the epoch.
         micro_batch_size: Encode at most this many of a rank's rows at once. The gradient stays the whole batch's.
@@ -62,12 +69,39 @@ class ContrastiveHooks(GatherMixin, _Module):
         self.micro_batch_size = micro_batch_size
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self._retrieval: dict[int, RetrievalMetrics] = {}
-        self._warned: set[str] = set()
         self._replay_checked = False
 
-    def encode(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """The two views of this rank's rows, each of shape (rows, width). They need not be normalised."""
-        raise NotImplementedError(f"{type(self).__name__} must define encode(batch), which returns the two views.")
+    def encode(self, batch: Any) -> Any:
+        """The views of this rank's rows, as a tuple or a dict. They need not be normalised.
+
+        By default these are two of shape (rows, width), and perhaps any number of negatives as a third.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define encode(batch), which returns the views.")
+
+    def compute_loss(self, views: Any, batch: Any) -> Tensor:
+        """The loss, from what `encode` gives for this rank's whole batch. Override it for other views or losses.
+
+        By default it is `self.loss(a, b)`, with `groups` if there are any, and a third view as `negatives`.
+        `SupConLoss` is given all the views, with the groups as their labels.
+        """
+        name, given, groups = type(self).__name__, in_order(views), self.groups(batch)
+        with working_alone(is_running_alone(self)):
+            if isinstance(self.loss.loss if isinstance(self.loss, MatryoshkaLoss) else self.loss, SupConLoss):
+                if groups is None:
+                    raise TypeError(f"SupConLoss needs labels. Return them from {name}.groups(batch).")
+                return self.loss(torch.stack(given, dim=1), groups)
+            if len(given) not in (2, 3):
+                raise TypeError(
+                    f"{name}.encode must return two tensors, or three with negatives, and not {len(given)}. For other "
+                    "views, override compute_loss(views, batch)."
+                )
+            a, b, negatives = (*given, None)[:3]
+            more = {} if negatives is None else {"negatives": negatives}
+            return self.loss(a, b, **more) if groups is None else self.loss(a, b, groups, **more)
+
+    def encode_batch(self, batch: Any) -> Any:
+        """`encode`, in micro-batches if they are set. It is for a step of your own to call, and not to override."""
+        return self._views(batch)
 
     def groups(self, batch: Any) -> Tensor | None:
         """An integer for each row. Rows with the same one, on any rank, are not each other's negatives."""
@@ -79,10 +113,10 @@ class ContrastiveHooks(GatherMixin, _Module):
         return [slice_rows(batch, slice(start, start + size)) for start in range(0, rows, size)]
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        self._warn_of_pitfalls()
-        loss, a, _, _ = self._loss(batch)
+        views = self._views(batch)
+        loss = self._loss(views, batch)
         # Lightning reads a value for the progress bar in every step, which would make the host wait for a GPU.
-        self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=len(a))
+        self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=leading_size(in_order(views)))
         if not loss.is_cpu:
             show_now_and_then(self.trainer, "train_loss", loss)
         return loss
@@ -96,11 +130,16 @@ class ContrastiveHooks(GatherMixin, _Module):
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         return self._views(batch)
 
+    def on_before_backward(self, loss: Tensor) -> None:
+        if not self._pitfalls.is_over:
+            self._pitfalls.before_backward(self)
+        super().on_before_backward(loss)
+
     def on_validation_epoch_start(self) -> None:
-        self._retrieval.clear()
+        self._forget_retrieval()
 
     def on_test_epoch_start(self) -> None:
-        self._retrieval.clear()
+        self._forget_retrieval()
 
     def on_validation_epoch_end(self) -> None:
         self._log_retrieval("val", self.trainer.num_val_batches)
@@ -122,29 +161,47 @@ class ContrastiveHooks(GatherMixin, _Module):
             return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "val_loss"}}
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
-    def _views(self, batch: Any) -> tuple[Tensor, Tensor]:
-        if self.micro_batch_size is None:
-            return self._checked_encode(batch)
-        chunks = list(self.split_batch(batch, self.micro_batch_size)) or [batch]
-        check = self.training and torch.is_grad_enabled() and not self._replay_checked  # it makes a GPU's host wait
-        self._replay_checked |= check
-        return encode_in_chunks(self, self._checked_encode, chunks, check)
+    # These are made at their first use, since a module from an earlier release's pickle lacks them.
 
-    def _checked_encode(self, batch: Any) -> tuple[Tensor, Tensor]:
-        views = self.encode(batch)
-        if not isinstance(views, tuple | list) or len(views) != 2:
-            raise TypeError(f"{type(self).__name__}.encode must return two tensors, not a {type(views).__name__}.")
+    @cached_property
+    def _pitfalls(self) -> Pitfalls:
+        return Pitfalls()
+
+    @cached_property
+    def _unpaired(self) -> set[int]:
+        """The loaders for which the first two views were not pairs of rows."""
+        return set()
+
+    def _views(self, batch: Any) -> Any:
+        """Our steps do not go through `encode_batch`, which an older subclass may have as a helper of its own."""
+        if self.micro_batch_size is None:
+            views = self.encode(batch)
+        else:
+            chunks = list(self.split_batch(batch, self.micro_batch_size)) or [batch]
+            check = self.training and torch.is_grad_enabled() and not self._replay_checked  # it makes a GPU's host wait
+            self._replay_checked |= check
+            with working_alone(is_running_alone(self)):
+                views = encode_in_chunks(self, chunks, check)
+        if not self._pitfalls.is_over and running_trainer_of(self) and self.trainer.training:
+            self._pitfalls.after_encoding(self, batch, views)
         return views
 
-    def _loss(self, batch: Any) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        (a, b), groups = self._views(batch), self.groups(batch)
+    def _loss(self, views: Any, batch: Any) -> Tensor:
+        if not _takes_views_and_batch(type(self).compute_loss):  # an older subclass may have a helper of that name
+            rank_zero_warn(f"{type(self).__name__}.compute_loss does not take (views, batch), so our steps skip it.")
+            return ContrastiveHooks.compute_loss(self, views, batch)
         with working_alone(is_running_alone(self)):
-            return self.loss(a, b) if groups is None else self.loss(a, b, groups), a, b, groups
+            return self.compute_loss(views, batch)
 
     def _score(self, stage: str, batch: Any, loader: int) -> Tensor:
-        loss, a, b, groups = self._loss(batch)
-        self.log(f"{stage}_loss", loss, prog_bar=True, sync_dist=True, batch_size=len(a))
-        self._metric(loader).update(a, b, groups)
+        views = self._views(batch)
+        loss = self._loss(views, batch)
+        self.log(f"{stage}_loss", loss, prog_bar=True, sync_dist=True, batch_size=leading_size(in_order(views)))
+        a, b = (*in_order(views), None)[:2]
+        if find_problem(Arguments(a, b)):
+            self._unpaired.add(loader)
+        else:
+            self._metric(loader).update(a, b, self.groups(batch))
         return loss
 
     def _metric(self, loader: int) -> RetrievalMetrics:
@@ -157,28 +214,29 @@ class ContrastiveHooks(GatherMixin, _Module):
     def _log_retrieval(self, stage: str, batches: Any) -> None:
         loaders = batches if isinstance(batches, list) else [batches]
         for loader in range(len(loaders)):
+            with working_alone(is_running_alone(self)):  # views of other lengths can still be as long in some batches
+                if decide(find_team(), loader in self._unpaired, unanimous=False):
+                    continue
             suffix = f"/dataloader_idx_{loader}" if len(loaders) > 1 else ""
             scores = self._metric(loader).compute()
             if not scores["mrr"].isnan():  # as it is without any rows
                 scores = {f"{stage}_{name}{suffix}": score for name, score in scores.items()}
                 log_with_loaders_in_keys(self, scores, sync_dist=True, batch_size=1)
-        self._retrieval.clear()
+        self._forget_retrieval()
 
-    def _warn_of_pitfalls(self) -> None:
-        if "accumulation" not in self._warned and self.trainer.accumulate_grad_batches > 1:
-            self._warned.add("accumulation")
-            rank_zero_warn(
-                f"accumulate_grad_batches={self.trainer.accumulate_grad_batches} adds no negatives: each batch is "
-                "contrasted only within itself. For a larger contrastive batch in the same memory, raise the batch "
-                "size and set ContrastiveModule(micro_batch_size=...)."
-            )
-        if "batch norm" not in self._warned and self.micro_batch_size is not None:
-            self._warned.add("batch norm")
-            if has_batch_norm(self):
-                rank_zero_warn(
-                    f"With micro_batch_size={self.micro_batch_size}, batch norm takes its statistics from each chunk "
-                    "and not from the whole batch. LayerNorm and GroupNorm do not depend on the chunks."
-                )
+    def _forget_retrieval(self) -> None:
+        self._retrieval.clear()
+        self._unpaired.clear()
+
+
+@torch.compiler.disable
+@lru_cache(maxsize=32)
+def _takes_views_and_batch(method: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(method).bind("self", "views", "batch")
+    except TypeError:
+        return False
+    return True
 
 
 class ContrastiveModule(ContrastiveHooks, LightningModule):

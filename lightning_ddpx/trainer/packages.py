@@ -24,18 +24,18 @@ _STRATEGIES = {
 
 
 def package_of(owner: Any) -> Any:
-    """`pytorch_lightning` for an object of one of its classes, and otherwise `lightning.pytorch`."""
-    return sys.modules.get(_names(owner.__class__)[0], lightning.pytorch)
+    """`pytorch_lightning` for one of its classes or their objects, and otherwise `lightning.pytorch`."""
+    return sys.modules.get(_names(_class_of(owner))[0], lightning.pytorch)
 
 
 def fabric_of(owner: Any) -> Any:
     """The copy of Fabric on which that package stands."""
-    return sys.modules[_names(owner.__class__)[1]]
+    return sys.modules[_names(_class_of(owner))[1]]
 
 
 def home_of(owner: Any) -> Any:
     """`lightning`, `pytorch_lightning` or `lightning_fabric`, whose version is the one that counts for the object."""
-    return sys.modules[_home(owner.__class__)]
+    return sys.modules[_home(_class_of(owner))]
 
 
 def is_fabrics(owner: Any) -> bool:
@@ -66,6 +66,10 @@ def describe_strategy(user: str) -> str:
     """A `repr`. It is all of ours that a Trainer or a Fabric prints when it refuses another one's strategy."""
     others = "; ".join(f"{name} takes {strategy}" for name, strategy in _STRATEGIES.items() if name != user)
     return f"<DDPXStrategy for {user} ({others})>"
+
+
+def _class_of(owner: Any) -> type:
+    return owner if isinstance(owner, type) else owner.__class__
 
 
 def _names(kind: type) -> tuple[str, str]:

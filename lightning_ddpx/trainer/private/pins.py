@@ -52,6 +52,7 @@ IMPORTED = (
     *names("pytorch.strategies", "DDPStrategy Strategy", Imported),
     *names("pytorch.trainer.states", "RunningStage TrainerFn TrainerStatus", Imported),
     *names("pytorch.utilities", "rank_zero_info rank_zero_warn", Imported),
+    Imported("pytorch.utilities.model_helpers._restricted_classmethod"),
     Imported("pytorch.utilities.types.OptimizerLRScheduler"),
     *names("pytorch.utilities.exceptions", "MisconfigurationException SIGTERMException", Imported),
 )
@@ -62,6 +63,7 @@ MODULE = (
     Code(trainer, "self._logger_connector = _LoggerConnector("),
     Name(f"{logs}._progress_bar_metrics"),
     Name(f"{fit}.total_batch_idx"),
+    Called("fabric.utilities.cloud_io._load", "path_or_url map_location weights_only"),
     Code("pytorch.LightningModule", "results = trainer._results", before=LOADER_IN_KEYS),
 )
 PROFILER = (

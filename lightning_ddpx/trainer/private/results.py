@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from lightning_ddpx.comm.calls import Call, Filler, Idle
-from lightning_ddpx.run.logs import Entry, Key
+from lightning_ddpx.run.logs import Entry, Key, name_of_reduction
 from lightning_ddpx.run.patches import extended
 from lightning_ddpx.run.scope import Scope
 from lightning_ddpx.trainer.packages import package_of
@@ -63,7 +63,7 @@ class Book(_ResultCollection):
             self.scope.log.add(Entry(key, "metric", 0, None, options), None)
 
     def log_synced(self, key: Key, value: Tensor, batch_size: int | None, options: Options) -> None:
-        reduction = options["reduce_fx"] = _name_of_reduction(key, options["reduce_fx"])
+        reduction = options["reduce_fx"] = name_of_reduction(key.name, options["reduce_fx"])
         if batch_size is None and self.batch is not None and options["on_epoch"] and reduction == "mean":
             extract_batch_size = package_of(self).utilities.data.extract_batch_size
             batch_size = self.batch_size = self.batch_size or extract_batch_size(self.batch)
@@ -119,10 +119,3 @@ class LoggerConnector(_LoggerConnector):
 
 def _as_it_is(value: Any, *_: Any, **__: Any) -> Any:
     return value
-
-
-def _name_of_reduction(key: Key, reduce_fx: Any) -> str:
-    name = getattr(reduce_fx, "__name__", str(reduce_fx)).lower().replace("avg", "mean")
-    if name not in ("mean", "sum", "min", "max"):
-        raise ValueError(f"self.log({key.name!r}): reduce_fx must be mean, sum, min or max, not {name}.")
-    return name

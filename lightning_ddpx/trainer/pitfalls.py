@@ -1,0 +1,53 @@
+"""Warns of the ways in which a `ContrastiveModule` trains otherwise than its author is likely to think."""
+
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_ddpx.comm.groups import find_team
+from lightning_ddpx.data.rows import leading_size
+from lightning_ddpx.sync.batchnorm import has_batch_norm
+
+
+class Pitfalls:
+    """It watches a module's first training step, whether that is ours or the user's own."""
+
+    def __init__(self) -> None:
+        self.is_over = False
+        self._has_encoded = False
+        self._traffic: tuple[int, int] | None = None  # when the views were ready, unless they had been gathered
+
+    def after_encoding(self, module: Any, batch: Any, views: Any) -> None:
+        if self._has_encoded:
+            return
+        self._has_encoded = True
+        team = find_team()
+        if module.trainer.world_size > 1 and not 0 < leading_size(batch) < leading_size(views):
+            team.settle()
+            self._traffic = team.traffic()
+        if module.micro_batch_size is not None and has_batch_norm(module):
+            rank_zero_warn(
+                f"With micro_batch_size={module.micro_batch_size}, batch norm takes its statistics from each chunk "
+                "and not from the whole batch. LayerNorm and GroupNorm do not depend on the chunks."
+            )
+
+    def before_backward(self, module: Any) -> None:
+        self.is_over = True
+        name, trainer = type(module).__name__, module.trainer
+        if trainer.accumulate_grad_batches > 1:
+            rank_zero_warn(
+                f"accumulate_grad_batches={trainer.accumulate_grad_batches} adds no negatives: each batch is "
+                "contrasted only within itself. For a larger contrastive batch in the same memory, raise the batch "
+                "size and set ContrastiveModule(micro_batch_size=...)."
+            )
+        if module.micro_batch_size is not None and not self._has_encoded:
+            rank_zero_warn(
+                f"micro_batch_size={module.micro_batch_size} has no effect, since {name}.training_step does not call "
+                "self.encode_batch(batch). Call that in place of self.encode(batch)."
+            )
+        if self._traffic is not None and self._traffic == find_team().traffic():
+            rank_zero_warn(
+                f"The loss of {name} makes no collective, so it sees only one rank's negatives, and not those of all "
+                f"{trainer.world_size}. Use one of lightning_ddpx's losses, or pass the views through "
+                "self.all_gather_with_grad. A loss that takes each row by itself needs neither."
+            )
