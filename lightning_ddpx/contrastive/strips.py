@@ -77,7 +77,8 @@ class _Strips:
         self._segments = _between(list(prefixes))  # of the width
         self._places = _between(list(accumulate(map(len, blocks))))  # of the blocks in a strip
 
-        shape = min(tiles.CPU_TILE[0], len(rows)), self._places[-1].stop
+        # A strip as high as the rows are wide takes the memory of the columns.
+        shape = min(len(rows), tiles.CPU_TILE[0], max(rows.shape[1], 64)), self._places[-1].stop
         self.products = rows.new_empty(shape)
         self._scratch = rows.new_empty(shape if len(prefixes) > 1 else 0)
         self._to_products = rows.new_empty(len(prefixes), *shape)  # for each prefix, before the rows' pulls
@@ -137,7 +138,7 @@ class _Strips:
         # Two numbers above this give no denormal product, which would take many times as long.
         least = 100 * math.sqrt(torch.finfo(dtype).tiny)
         self._to_positives[prefix, part] = -weight * F.threshold(lead.sigmoid(), least, 0)
-        return F.threshold_(softmax, least, 0)
+        return F.threshold(softmax, least, 0, inplace=True)
 
 
 def _between(ends: list[int]) -> list[slice]:

@@ -1,15 +1,18 @@
 """What we ask of glibc's allocator, which holds CPU tensors. With any other, nothing happens."""
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 # Setting either threshold stops glibc from raising them as it sees fit, so both start from its maximum.
 _MMAP_BYTES, _TRIM_BYTES = 32 * 2**20, 64 * 2**20
+_GROWTH_BYTES = 128 * 2**20
 _kept: list[int] = []
 
 
@@ -35,3 +38,25 @@ def keep_freed_memory(nbytes: int) -> Callable[[], None]:
 def return_freed_memory() -> None:
     if _LIBC is not None and _IS_GLIBC:
         _LIBC.malloc_trim(0)
+
+
+class GrowthLimit:
+    """For work that leaves small blocks between its freed ones in each turn, so that the heap would keep growing.
+
+    Freed pages go back to the kernel only once it has grown, since each then has to be faulted in again.
+    """
+
+    def __init__(self) -> None:
+        self._turns = 0  # since pages last went back
+        self._usual_bytes = 0
+
+    def begin_turn(self) -> None:
+        if not _IS_GLIBC:
+            return
+        resident_bytes = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+        if self._turns < 2:  # what one turn needs is no growth
+            self._usual_bytes = resident_bytes
+        elif resident_bytes > self._usual_bytes + _GROWTH_BYTES:
+            return_freed_memory()
+            self._turns = 0
+        self._turns += 1

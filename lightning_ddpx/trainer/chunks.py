@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from lightning_ddpx._torch import in_backward
 from lightning_ddpx.comm.calls import Call, Filler, StandIn, do_nothing
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.data.rows import leading_size
@@ -19,7 +20,7 @@ from lightning_ddpx.run.metric_search import MetricSearch
 from lightning_ddpx.run.metrics import keeping_states
 from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.sync.batchnorm import keeping_statistics
-from lightning_ddpx.sync.heap import return_freed_memory
+from lightning_ddpx.sync.heap import GrowthLimit, return_freed_memory
 from lightning_ddpx.trainer.chunk_logs import ChunkLogs
 from lightning_ddpx.trainer.views import join, tensors_in
 
@@ -36,13 +37,16 @@ def encode_in_chunks(module: Any, chunks: Sequence[Any], check: bool) -> Any:
     # checkpoint replays the random state of its tensor arguments' devices, and does not look into dataclasses.
     on_device = torch.empty(0, device=next((one.device for one in module.parameters()), "cpu"))
     without_trace = partial(_without_trace, module, list(MetricSearch(lambda: [module]).find().values()))
+    first_pass, second_pass = GrowthLimit(), GrowthLimit()
+    if on_device.is_cpu:
+        return_freed_memory()  # or the last step's growth would pass for what this one needs
 
     def run(chunk: Any, is_padding: bool = False) -> Any:
         results: list[list[Tensor]] = []
 
         def forward(_: Tensor) -> Any:
-            if on_device.is_cpu:  # each chunk's graph nodes lie between its freed activations, so the heap would grow
-                return_freed_memory()
+            if on_device.is_cpu:  # each chunk's graph nodes lie between its freed activations
+                (second_pass if in_backward() else first_pass).begin_turn()
             with contextlib.ExitStack() as undo:
                 if is_padding:
                     undo.enter_context(Lockstep.padding(team))

@@ -105,6 +105,8 @@ def _pickle(value: Any) -> dict[str, Any]:
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
+            if isinstance(part, functools.partial) and type(part).__module__.startswith("hydra."):
+                return functools.partial, (part.func,), (part.func, part.args, part.keywords, None)  # not its own class
             if type(part) not in (Tensor, nn.Parameter):
                 return NotImplemented
             tensors.append(part)

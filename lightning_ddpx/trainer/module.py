@@ -19,13 +19,14 @@ from lightning_ddpx.contrastive import ClipLoss, MatryoshkaLoss, RetrievalMetric
 from lightning_ddpx.contrastive.arguments import Arguments, find_problem
 from lightning_ddpx.data.rows import count_rows, leading_size, slice_rows
 from lightning_ddpx.run.collectives import decide
+from lightning_ddpx.trainer import hyperparameters
 from lightning_ddpx.trainer.chunks import encode_in_chunks
 from lightning_ddpx.trainer.mixin import GatherMixin
 from lightning_ddpx.trainer.pitfalls import Pitfalls
 from lightning_ddpx.trainer.private import pins
 from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.compat import is_running_alone, running_trainer_of, show_now_and_then
-from lightning_ddpx.trainer.private.loading import PackedHyperparameters
+from lightning_ddpx.trainer.private.loading import UnpackingHyperparameters
 from lightning_ddpx.trainer.private.mixups import explain_mixups
 from lightning_ddpx.trainer.private.versions import log_with_loaders_in_keys
 from lightning_ddpx.trainer.views import in_order
@@ -36,7 +37,7 @@ else:
     _Module = object
 
 
-class ContrastiveHooks(GatherMixin, PackedHyperparameters, _Module):
+class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
     """Write `encode`, and this trains on the global batch and scores retrieval over each whole split.
 
     Args:
@@ -147,6 +148,10 @@ class ContrastiveHooks(GatherMixin, PackedHyperparameters, _Module):
     def on_test_epoch_end(self) -> None:
         self._log_retrieval("test", self.trainer.num_test_batches)
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        hyperparameters.pack(checkpoint, self)
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
         if self._make_optimizer is not None:
             optimizer = self._make_optimizer(self.parameters())
@@ -197,7 +202,7 @@ class ContrastiveHooks(GatherMixin, PackedHyperparameters, _Module):
         views = self._views(batch)
         loss = self._loss(views, batch)
         self.log(f"{stage}_loss", loss, prog_bar=True, sync_dist=True, batch_size=leading_size(in_order(views)))
-        a, b = (*in_order(views), None)[:2]
+        a, b, *_ = in_order(views) + [None] * 2
         if find_problem(Arguments(a, b)):
             self._unpaired.add(loader)
         else:

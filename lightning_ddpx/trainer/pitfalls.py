@@ -25,11 +25,6 @@ class Pitfalls:
         if module.trainer.world_size > 1 and not 0 < leading_size(batch) < leading_size(views):
             team.settle()
             self._traffic = team.traffic()
-        if module.micro_batch_size is not None and has_batch_norm(module):
-            rank_zero_warn(
-                f"With micro_batch_size={module.micro_batch_size}, batch norm takes its statistics from each chunk "
-                "and not from the whole batch. LayerNorm and GroupNorm do not depend on the chunks."
-            )
 
     def before_backward(self, module: Any) -> None:
         self.is_over = True
@@ -44,6 +39,11 @@ class Pitfalls:
             rank_zero_warn(
                 f"micro_batch_size={module.micro_batch_size} has no effect, since {name}.training_step does not call "
                 "self.encode_batch(batch). Call that in place of self.encode(batch)."
+            )
+        elif module.micro_batch_size is not None and has_batch_norm(module):
+            rank_zero_warn(
+                f"With micro_batch_size={module.micro_batch_size}, batch norm takes its statistics from each chunk "
+                "and not from the whole batch. LayerNorm and GroupNorm do not depend on the chunks."
             )
         if self._traffic is not None and self._traffic == find_team().traffic():
             rank_zero_warn(

@@ -1,6 +1,5 @@
-"""A module's side of `trainer/hyperparameters.py`."""
+"""Opens what `trainer/hyperparameters.py` has packed, when a module is made from a checkpoint."""
 
-import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,20 +15,18 @@ if TYPE_CHECKING:
 else:
     _Module = object
 
+_OPTIONS = ("map_location", "hparams_file", "strict", "weights_only")
 
-class PackedHyperparameters(_Module):
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        hyperparameters.pack(checkpoint, self)
 
+class UnpackingHyperparameters(_Module):
     @_restricted_classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Lightning's, which also gives the module those of its hyperparameters that are objects."""
-        load = super().load_from_checkpoint
-        options = inspect.signature(load).bind(checkpoint_path, *args, **kwargs).arguments
+        options = dict(zip(_OPTIONS, args, strict=False)) | kwargs
         if options.get("hparams_file") is None:  # such a file replaces them all
-            kwargs |= _read_objects(cls, checkpoint_path, options.get("kwargs", {}), options.get("weights_only"))
-        return load(checkpoint_path, *args, **kwargs)
+            given = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
+            kwargs |= _read_objects(cls, checkpoint_path, given, options.get("weights_only"))
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
 
 def _read_objects(kind: Any, source: Any, given: dict[str, Any], weights_only: bool | None) -> dict[str, Any]:

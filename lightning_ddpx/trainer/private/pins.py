@@ -63,6 +63,7 @@ MODULE = (
     Code(trainer, "self._logger_connector = _LoggerConnector("),
     Name(f"{logs}._progress_bar_metrics"),
     Name(f"{fit}.total_batch_idx"),
+    Hook("pytorch.LightningModule.load_from_checkpoint", None, call="def {}(cls, checkpoint_path"),
     Called("fabric.utilities.cloud_io._load", "path_or_url map_location weights_only"),
     Code("pytorch.LightningModule", "results = trainer._results", before=LOADER_IN_KEYS),
 )
