@@ -64,6 +64,15 @@ def test_the_elastic_example_ends_alike_after_restarts_on_other_ranks(tmp_path):
     torch.testing.assert_close(got["state_dict"], want["state_dict"], rtol=0, atol=1e-6)
 
 
+@pytest.mark.full
+@pytest.mark.timeout(900)
+def test_the_text_retriever_gains_from_fine_tuning(tmp_path):
+    pytest.importorskip("transformers")
+    output = subprocess.check_output([sys.executable, EXAMPLES / "text_retriever.py"], cwd=tmp_path, text=True)
+    before, after = map(float, re.findall(r"ndcg_at_10: (\S+) -> (\S+)", output)[0])
+    assert 0.4 < before < after - 0.02
+
+
 def test_barlow_twins_passes_the_check(tmp_path):
     assert "gradients of one process" in run_example("barlow_twins", tmp_path)
 

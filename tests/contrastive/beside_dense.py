@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from lightning_ddpx import ClipLoss, NTXentLoss
+from lightning_ddpx import ClipLoss, InfoNCELoss, NTXentLoss, SigLipLoss
 from lightning_ddpx.contrastive import tiles
 from tests.oracles import dense_loss, randn
 
@@ -39,10 +39,13 @@ def dense(loss, a, b, groups=None, negatives=None):
         excluded.diagonal().fill_(False)
         return matrix.masked_fill(excluded, value)
 
-    if isinstance(loss, ClipLoss):
-        forth, back = masked(scale * a @ b.T, -torch.inf), masked(scale * b @ a.T, -torch.inf)
+    if isinstance(loss, ClipLoss | InfoNCELoss):
+        forth = masked(scale * a @ b.T, -torch.inf)
         if negatives is not None:
             forth = torch.cat([forth, scale * a @ F.normalize(negatives).T], dim=1)
+        if isinstance(loss, InfoNCELoss):
+            return F.cross_entropy(forth, labels)
+        back = masked(scale * b @ a.T, -torch.inf)
         return (F.cross_entropy(forth, labels) + F.cross_entropy(back, labels)) / 2
     logits = scale * a @ b.T
     logits += loss.logit_bias
@@ -62,7 +65,7 @@ def batch_of(kind, case, extras, count=120, width=64, seed=0):
     batch = {"a": a, "b": b}
     if extras:
         batch["groups"] = torch.arange(count) % 37
-    if extras and kind is ClipLoss:
+    if extras and kind not in (NTXentLoss, SigLipLoss):
         batch["negatives"] = (a + noise)[:50]
     return batch
 
@@ -77,7 +80,8 @@ def step(formula, loss, batch, autocast=None, loss_scale=1.0):
 
 
 def ours(loss, **batch):
-    return loss(**batch)
+    first, second, *names = batch
+    return loss(batch[first], batch[second], **{name: batch[name] for name in names})
 
 
 def errors(formula, kind, temperature, batch, autocast=None, loss_scale=1.0):

@@ -4,16 +4,35 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from lightning_ddpx import ClipLoss, DistributedDataParallel, NTXentLoss, SigLipLoss
+from lightning_ddpx import ClipLoss, DistributedDataParallel, InfoNCELoss, MatryoshkaLoss, NTXentLoss, SigLipLoss
 from lightning_ddpx.contrastive import tiles
 from tests.oracles import assert_same, dense_loss, gradients, randn, share
 from tests.ranks import rank
 
-LOSSES = [ClipLoss, NTXentLoss, SigLipLoss]
+
+class Learned(InfoNCELoss):
+    def __init__(self, temperature=0.05, learn_temperature=True):
+        super().__init__(temperature, learn_temperature)
+
+
+def with_margin(temperature=0.05):
+    return InfoNCELoss(temperature, learn_temperature=True, margin=0.1)
+
+
+def nested(temperature=0.05):
+    return MatryoshkaLoss(with_margin(temperature), [2, 3], [0.5, 2])
+
+
+def nested_clip(temperature=0.07):
+    return MatryoshkaLoss(ClipLoss(temperature), [3, 2], [2, 0.5])
+
+
+LOSSES = [ClipLoss, NTXentLoss, SigLipLoss, Learned]
+VARIANTS = [with_margin, nested, nested_clip]
 LABELS = torch.tensor([-(2**63), 2**63 - 1, 2**53, 2**53 + 1, 0, -1])
 
 
@@ -44,7 +63,7 @@ class Model(nn.Module):
 
 
 def batch_of(kind, count, extras):
-    negatives = randn(count, 5, seed=2) if extras and kind is ClipLoss else None
+    negatives = randn(count, 5, seed=2) if extras and kind not in (NTXentLoss, SigLipLoss) else None
     return randn(count, 5), randn(count, 5, seed=1), draw_groups(count) if extras else None, negatives
 
 
@@ -65,7 +84,7 @@ def step_on_ranks(kind, counts, extras, options):
 @pytest.mark.parametrize("mode", ["overlapped", "synchronous"])
 @pytest.mark.parametrize("extras", [False, True])
 @pytest.mark.parametrize("counts", [(5, 5), (0, 7), (4, 0, 9), (1, 6, 2), (0, 1, 0)])
-@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("kind", LOSSES + VARIANTS)
 def test_value_and_every_gradient_are_those_of_one_process(ranks, backend, float64, kind, counts, extras, mode):
     model = Model(kind)
     (loss := model(*batch_of(kind, sum(counts), extras), dense=True)).backward()
@@ -85,8 +104,9 @@ def test_the_temperature_needs_no_wrapper(ranks, float64, kind):
     assert_same(ranks(2).run(step_outside_a_wrapper, kind), [gradients(loss)] * 2)
 
 
+@settings(max_examples=200)
 @given(
-    kind=st.sampled_from(LOSSES),
+    kind=st.sampled_from(LOSSES + VARIANTS),
     count=st.integers(1, 14),
     tile=st.tuples(st.integers(1, 9), st.integers(1, 9)),
     temperature=st.sampled_from([2.0, 0.07, 0.01, 0.001]),
@@ -118,7 +138,7 @@ def hard_case(name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["random", "trained", "opposite", "collapsed", "one row", "one group"])
-@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("kind", [*LOSSES, nested])
 def test_low_precision_at_the_lowest_temperature_is_close_to_float64(kind, name, dtype):
     *views, groups = hard_case(name)
     loss, views = kind(0.01), [view.to(dtype) for view in views]
@@ -133,7 +153,7 @@ def test_low_precision_at_the_lowest_temperature_is_close_to_float64(kind, name,
         assert (found.double() - expected).abs().max() <= room
 
 
-@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("kind", [*LOSSES, nested])
 def test_a_zero_embedding_has_a_modest_gradient(kind):
     loss, a, b = kind(0.01), randn(6, 4).half(), randn(6, 4, seed=1).half()
     a[2] = 0

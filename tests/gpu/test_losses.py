@@ -8,12 +8,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_ddpx import ClipLoss, NTXentLoss, RetrievalMetrics, SigLipLoss
+from lightning_ddpx import ClipLoss, MatryoshkaLoss, NTXentLoss, RetrievalMetrics, SigLipLoss, SupConLoss
 from lightning_ddpx.contrastive.kernels import log_sum_exp
 from lightning_ddpx.contrastive.precision import Precision
-from tests.contrastive import settings
+from tests.contrastive import settings, test_corpus
 from tests.contrastive.beside_dense import CASES, batch_of, bytes_a_logit, dense, errors, gpu_tiles, ours, step
-from tests.contrastive.test_losses import LOSSES, draw_groups
+from tests.contrastive.test_losses import LOSSES, VARIANTS, Learned, draw_groups
 from tests.contrastive.test_retrieval import check_scores_under, views
 from tests.oracles import assert_same, dense_loss, randn, retrieval, share
 from tests.ranks import rank
@@ -51,9 +51,13 @@ def compare_tilings(kind):
         assert_same(on_cpu(*got), on_cpu(*step(dense_loss, kind(temperature), batch, None, factor)))
 
 
-@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("kind", LOSSES + VARIANTS)
 def test_float64_gives_the_dense_formula_with_any_tiling_and_under_autocast(gpus, kind):
     gpus(1).run(compare_tilings, kind)
+
+
+def nested_wide():
+    return MatryoshkaLoss(Learned(), [16, 8], [0.5, 0.25])
 
 
 def step_on_ranks(kind, counts, extras, dtype):
@@ -72,7 +76,7 @@ def step_on_ranks(kind, counts, extras, dtype):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 3e-3)])
 @pytest.mark.parametrize("extras", [False, True])
 @pytest.mark.parametrize("counts", [(13, 27), (0, 40)])
-@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("kind", [*LOSSES, nested_wide])
 def test_ranks_share_the_batch_and_the_host_never_waits(gpus, float64, kind, counts, extras, dtype, tolerance):
     batch = batch_of(kind, "random", extras, sum(counts), 16)
     batch |= {name: one.double() for name, one in batch.items() if one.is_floating_point()}
@@ -165,7 +169,7 @@ def count_bytes(kind, autocast, grouped):
 
 @pytest.mark.parametrize("grouped", [False, True])
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-@pytest.mark.parametrize("kind", LOSSES)
+@pytest.mark.parametrize("kind", [ClipLoss, NTXentLoss, SigLipLoss])
 def test_no_more_bytes_are_moved_than_by_the_dense_loss(gpus, kind, autocast, grouped):
     [((moved, _), (theirs, looked_up))] = gpus(1).run(count_bytes, kind, autocast, grouped)
     assert 0.3 * theirs < moved <= theirs + (looked_up if grouped else 0)
@@ -181,7 +185,7 @@ def collapsed_losses(kind, setting):
 
 
 @pytest.mark.parametrize("setting", [None, *TF32])
-@pytest.mark.parametrize(("kind", "choices"), [(ClipLoss, 20), (NTXentLoss, 39)])
+@pytest.mark.parametrize(("kind", "choices"), [(ClipLoss, 20), (NTXentLoss, 39), (Learned, 20)])
 def test_rounding_gives_a_collapsed_encoder_no_lead(gpus, kind, choices, setting):
     assert gpus(1).run(collapsed_losses, kind, setting) == [pytest.approx([math.log(choices)] * 4, abs=2e-4)]
 
@@ -213,6 +217,50 @@ def score(counts, grouped):
 @pytest.mark.parametrize("grouped", [False, True])
 def test_scores_are_those_of_the_whole_split(gpus, grouped):
     assert_same(gpus(2).run(score, (9, 14), grouped), [retrieval(*views(grouped))] * 2)
+
+
+def supervised_step(counts, dtype):
+    rows, labels = (share(one, counts, rank()).cuda() for one in (randn(40, 16).to(dtype), torch.arange(40) % 23))
+    loss, batch = SupConLoss(learn_temperature=True).to("cuda", dtype), {"rows": rows, "labels": labels}
+    with gpu_tiles((5, 7)):
+        step(ours, loss, batch, torch.float16)  # NCCL connects
+        with no_host_wait():
+            results = step(ours, loss, batch, torch.float16)
+    return on_cpu(*results)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-10), (torch.float32, 3e-3)])
+@pytest.mark.parametrize("counts", [(13, 27), (0, 40)])
+def test_the_supervised_loss_spans_the_ranks_and_the_host_never_waits(gpus, float64, counts, dtype, tolerance):
+    batch = {"a": randn(40, 16), "b": torch.arange(40) % 23}
+    value, (to_rows,), to_own = step(dense_loss, SupConLoss(learn_temperature=True), batch)
+    for number, got in enumerate(gpus(2).run(supervised_step, counts, dtype)):
+        want = value, [2 * share(to_rows, counts, number)], list(to_own)
+        torch.testing.assert_close(got, want, atol=tolerance, rtol=0, check_dtype=False)
+
+
+def pass_queues():
+    loss, rows, queue = Learned().cuda(), randn(4, 3, seed=rank()).cuda(), randn(6, 3, seed=5).cuda()
+    for _ in range(2):
+        loss(rows, rows, shared_negatives=queue)
+    queue[0] += rank()
+    with no_host_wait():
+        loss(rows, rows, shared_negatives=queue)
+    with pytest.raises(ValueError, match="different shared_negatives"):
+        loss(rows, rows, shared_negatives=queue)
+
+
+def test_shared_negatives_are_compared_now_and_then(gpus):
+    gpus(2).run(pass_queues)
+
+
+def score_corpus():
+    with gpu_tiles((4, 6)), settings.rounding("high"), torch.autocast("cuda"):
+        return {name: value.cpu() for name, value in test_corpus.score((2, 9), (30, 7), "cuda").items()}
+
+
+def test_a_corpus_is_scored_as_on_the_cpu(gpus):
+    assert_same(gpus(2).run(score_corpus), [test_corpus.expected()] * 2)
 
 
 def spoil(kind, how):
