@@ -8,11 +8,19 @@ import itertools
 import torch
 
 from benchmarks.harness import print_header, print_row
-from lightning_ddpx import ClipLoss, NTXentLoss, SigLipLoss
+from lightning_ddpx import ClipLoss, InfoNCELoss, NTXentLoss, SigLipLoss
 from tests.contrastive.beside_dense import CASES, batch_of, bytes_a_logit, dense, errors, ours
 from tests.ranks import Ranks
 
-LOSSES = ClipLoss, NTXentLoss, SigLipLoss
+
+class InfoNCE(InfoNCELoss):
+    """With a learned temperature, as the others have."""
+
+    def __init__(self, temperature: float = 0.05) -> None:
+        super().__init__(temperature, learn_temperature=True)
+
+
+LOSSES = ClipLoss, InfoNCE, NTXentLoss, SigLipLoss
 
 
 def traffic() -> None:

@@ -1,35 +1,34 @@
-"""A loss of your own over the global batch, written with the mixin and then checked: python examples/barlow_twins.py
+"""A loss of your own over the global batch, with micro-batches, and then checked: python examples/barlow_twins.py
 
 Zbontar et al., "Barlow Twins: Self-Supervised Learning via Redundancy Reduction", arXiv:2103.03230.
 """
 
-import lightning as L
 import torch
 from torch import nn
 
-from lightning_ddpx import GatherMixin
+from lightning_ddpx import ContrastiveModule
 from lightning_ddpx.testing import assert_matches_single_process
 
 
-class BarlowTwins(GatherMixin, L.LightningModule):
+class BarlowTwins(ContrastiveModule):
     def __init__(self):
-        super().__init__()
+        super().__init__(loss=nn.Identity(), micro_batch_size=4)  # the default loss has a parameter
         self.encoder = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 8))
+
+    def encode(self, batch):
+        return [self.encoder(view) for view in batch]
 
     def standardize(self, z, rows):
         centred = z - self.all_reduce_with_grad(z.sum(0)) / rows
         return centred / (self.all_reduce_with_grad(centred.square().sum(0)) / rows + 1e-5).sqrt()
 
-    def training_step(self, batch):
-        rows = self.all_reduce_with_grad(torch.tensor(len(batch[0]), device=self.device))
-        a, b = (self.standardize(self.encoder(view), rows) for view in batch)
+    def compute_loss(self, views, batch):
+        rows = self.all_reduce_with_grad(torch.tensor(len(views[0]), device=self.device))
+        a, b = (self.standardize(view, rows) for view in views)
         # Only width x width numbers travel, however large the batch is.
         correlation = self.all_reduce_with_grad(a.T @ b) / rows
         on_diagonal = correlation.diagonal()
         return (on_diagonal - 1).square().sum() + 0.005 * (correlation.square().sum() - on_diagonal.square().sum())
-
-    def configure_optimizers(self):
-        return torch.optim.AdamW(self.parameters())
 
 
 if __name__ == "__main__":
