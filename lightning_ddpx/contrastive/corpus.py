@@ -1,8 +1,6 @@
 """Retrieval of documents from a corpus, of which each rank keeps its own part."""
 
 import math
-import numbers
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -13,10 +11,11 @@ from lightning_ddpx.comm.agree import first_difference
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.collectives import TensorCall, all_gather, gather_rows
 from lightning_ddpx.comm.team import Team
-from lightning_ddpx.contrastive.arguments import holds_floats, holds_integers, type_of
+from lightning_ddpx.contrastive.arguments import holds_floats, type_of
 from lightning_ddpx.contrastive.order import Place, check_paths
 from lightning_ddpx.contrastive.pairs import normalize
 from lightning_ddpx.contrastive.ranking import RankingMetric
+from lightning_ddpx.contrastive.relevance import find_hits, read_ids, read_relevant, refusal, score_hits
 from lightning_ddpx.contrastive.tiles import tiles
 
 _BLOCK = 8192  # documents that are held in float64 at once
@@ -79,10 +78,10 @@ class CorpusRetrieval(RankingMetric):
         added: dict[str, Tensor] = {}
         if queries is not None:
             added["queries"] = _checked_rows("queries", queries, self._width())
-            added["relevant"], added["relevant_counts"] = _read_relevant(relevant, len(queries))
+            added["relevant"], added["relevant_counts"] = read_relevant(relevant, len(queries))
         if documents is not None:
             added["documents"] = _checked_rows("documents", documents, self._width(queries))
-            added["document_ids"] = _read_ids(document_ids, len(documents))
+            added["document_ids"] = read_ids(document_ids, len(documents))
         for name, tensor in added.items():
             getattr(self, name).append(tensor.detach().to(self.device, copy=True))
 
@@ -95,7 +94,9 @@ class CorpusRetrieval(RankingMetric):
         start = sum(one.documents for one in everyones[: team.rank])
 
         def joined(parts: list[Tensor], dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.cat([torch.empty(0, *shape, dtype=dtype, device=self.device), *parts])
+            return torch.cat(
+                [torch.empty(0, *shape, dtype=dtype, device=self.device), *(one.to(self.device) for one in parts)]
+            )
 
         # In float64, which no setting of torch rounds, and whose own rounding lies far below a step.
         queries = all_gather(team, _GATHER, normalize(joined(self.queries, torch.float64, width)))
@@ -103,7 +104,7 @@ class CorpusRetrieval(RankingMetric):
             all_gather(team, _GATHER, joined(parts, torch.int64))
             for parts in (self.relevant, self.relevant_counts, self.document_ids)
         )
-        documents = torch.cat(self.documents) if self.documents else queries[:0]
+        documents = torch.cat(self.documents).to(self.device) if self.documents else queries[:0]
         sketches = all_gather(team, _GATHER, _sketch(documents))
         corpus, places = _place_documents(ids, sketches)
 
@@ -113,8 +114,8 @@ class CorpusRetrieval(RankingMetric):
             depth = min(max(self.ks), len(corpus))
             mine = _best_keys(queries, documents, places[start : start + len(documents)], depth)
             keys = all_gather(team, _GATHER, mine[None]).transpose(0, 1).flatten(1).topk(depth).values
-            hits, totals = _find_hits(_PLACES - 1 - keys % _PLACES, corpus, relevant, counts, warns=team.rank == 0)
-            scores = _score(hits[totals > 0], totals[totals > 0], self.ks)
+            hits, totals = find_hits(_PLACES - 1 - keys % _PLACES, corpus, relevant, counts, warns=team.rank == 0)
+            scores = score_hits(hits[totals > 0], totals[totals > 0], self.ks)
         dtype = torch.float64 if any(one.is_double for one in everyones) else torch.float32
         return {name: score.to(dtype) for name, score in sorted(scores.items())}
 
@@ -167,77 +168,9 @@ def _best_keys(queries: Tensor, documents: Tensor, places: Tensor, depth: int) -
     return best
 
 
-def _find_hits(found: Tensor, corpus: Tensor, relevant: Tensor, counts: Tensor, warns: bool) -> tuple[Tensor, Tensor]:
-    """Which of the places in `found` are relevant to their query, and how many documents are."""
-    known, numbers = torch.cat([corpus, relevant]).unique(return_inverse=True)
-    in_corpus, wanted = numbers.split([len(corpus), len(relevant)])
-    if warns and (missing := len(known) - len(corpus)):
-        example = int(relevant[~torch.isin(relevant, corpus)][0])
-        warnings.warn(
-            f"CorpusRetrieval: {missing} relevant documents, such as the one with id {example}, are not among the "
-            f"{len(corpus)} that it was given. They count as not found.",
-            stacklevel=1,
-        )
-    queries = torch.arange(len(counts), device=counts.device)
-    pairs = (queries.repeat_interleave(counts) * len(known) + wanted).unique()
-    hits = torch.isin(queries[:, None] * len(known) + in_corpus[found], pairs)
-    return hits.double(), (pairs // len(known)).bincount(minlength=len(counts))
-
-
-def _score(hits: Tensor, totals: Tensor, ks: Sequence[int]) -> dict[str, Tensor]:
-    places = torch.arange(1, max(hits.shape[1], int(totals.max())) + 1, dtype=hits.dtype, device=hits.device)
-    gains = 1 / (places + 1).log2()
-    scores = {}
-    for k in ks:
-        top = hits[:, :k]
-        scores[f"recall_at_{k}"] = top.sum(1) / totals
-        scores[f"mrr_at_{k}"] = (top / places[: top.shape[1]]).amax(1)
-        scores[f"ndcg_at_{k}"] = (top * gains[: top.shape[1]]).sum(1) / gains.cumsum(0)[totals.clamp(max=k) - 1]
-    return {name: values.sort().values.mean() for name, values in scores.items()}  # in an order that ranks leave alone
-
-
 def _checked_rows(name: str, rows: Any, width: int | None) -> Tensor:
     if not holds_floats(rows):
-        raise _refusal(f"{name} of type {type_of(rows)}, but a floating-point tensor is needed")
+        raise refusal(f"{name} of type {type_of(rows)}, but a floating-point tensor is needed")
     if rows.dim() != 2 or width not in (None, rows.shape[1]):
-        raise _refusal(f"{name} of shape {tuple(rows.shape)}, but (rows, {width or 'width'}) is needed")
+        raise refusal(f"{name} of shape {tuple(rows.shape)}, but (rows, {width or 'width'}) is needed")
     return rows
-
-
-def _read_relevant(relevant: Any, queries: int) -> tuple[Tensor, Tensor]:
-    """All ids in a row, and how many belong to each query."""
-    if holds_integers(relevant) and relevant.dim() in (1, 2):
-        table = relevant[:, None] if relevant.dim() == 1 else relevant
-        ids, counts = table[table != -1], (table != -1).sum(1)
-    elif isinstance(relevant, Sequence) and all(map(_holds_ids, relevant)):
-        ids = torch.tensor([one for row in relevant for one in row], dtype=torch.int64)
-        counts = torch.tensor([len(row) for row in relevant], dtype=torch.int64)
-    else:  # such as a list of tensors, in which the default collate function has swapped the queries and their ids
-        raise _refusal(
-            f"relevant of type {type_of(relevant)}, but it needs a list or set of integers for each query, or one "
-            "tensor of integers with a row for each, padded with -1"
-        )
-    if len(counts) != queries:
-        raise _refusal(f"{queries} queries, but relevant documents for {len(counts)}")
-    return _read_ids(ids, len(ids)), counts
-
-
-def _read_ids(ids: Any, documents: int) -> Tensor:
-    if isinstance(ids, Sequence) and _holds_ids(ids):
-        ids = torch.tensor(ids, dtype=torch.int64)
-    if not holds_integers(ids) or ids.dtype == torch.bool:
-        raise _refusal(f"ids of type {type_of(ids)}, but integers are needed, such as the documents' row numbers")
-    if ids.shape != (documents,):
-        raise _refusal(f"document_ids of shape {tuple(ids.shape)} for {documents} documents")
-    if (ids < 0).any():
-        raise _refusal(f"the id {int(ids.min())}, but ids start from 0")
-    return ids.long()
-
-
-def _holds_ids(values: Any) -> bool:
-    is_plain = isinstance(values, Collection) and not isinstance(values, Tensor | dict)
-    return is_plain and all(isinstance(one, numbers.Integral) for one in values)
-
-
-def _refusal(what: str) -> ValueError:
-    return ValueError(f"CorpusRetrieval.update was passed {what}.")

@@ -12,7 +12,6 @@ _IS_GLIBC = hasattr(_LIBC, "gnu_get_libc_version")
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 # Setting either threshold stops glibc from raising them as it sees fit, so both start from its maximum.
 _MMAP_BYTES, _TRIM_BYTES = 32 * 2**20, 64 * 2**20
-_GROWTH_BYTES = 128 * 2**20
 _kept: list[int] = []
 
 
@@ -46,7 +45,8 @@ class GrowthLimit:
     Freed pages go back to the kernel only once it has grown, since each then has to be faulted in again.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, nbytes: int) -> None:
+        self._allowed_bytes = nbytes
         self._turns = 0  # since pages last went back
         self._usual_bytes = 0
 
@@ -56,7 +56,7 @@ class GrowthLimit:
         resident_bytes = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
         if self._turns < 2:  # what one turn needs is no growth
             self._usual_bytes = resident_bytes
-        elif resident_bytes > self._usual_bytes + _GROWTH_BYTES:
+        elif resident_bytes > self._usual_bytes + self._allowed_bytes:
             return_freed_memory()
             self._turns = 0
         self._turns += 1

@@ -37,8 +37,9 @@ def encode_in_chunks(module: Any, chunks: Sequence[Any], check: bool) -> Any:
     # checkpoint replays the random state of its tensor arguments' devices, and does not look into dataclasses.
     on_device = torch.empty(0, device=next((one.device for one in module.parameters()), "cpu"))
     without_trace = partial(_without_trace, module, list(MetricSearch(lambda: [module]).find().values()))
-    first_pass, second_pass = GrowthLimit(), GrowthLimit()
     if on_device.is_cpu:
+        allowed = 2 * sum(one.nbytes for one in module.parameters())  # what the weights and their gradients take
+        first_pass, second_pass = GrowthLimit(allowed), GrowthLimit(allowed)
         return_freed_memory()  # or the last step's growth would pass for what this one needs
 
     def run(chunk: Any, is_padding: bool = False) -> Any:

@@ -151,9 +151,9 @@ def _unpickle(name: str, packed: dict[str, Any], kind: type, weights_only: bool 
 def _find_known(path: str, kind: type) -> Any:
     """By where the object was defined, since the path may lead to whatever a module has imported."""
     module, _, name = path.rpartition(".")
-    found = getattr(
-        importlib.import_module(module) if module in _KNOWN_MODULES else sys.modules.get(module), name, None
-    )
+    if module in _KNOWN_MODULES:
+        importlib.import_module(module)
+    found = getattr(sys.modules.get(module), name, None)
     home = getattr(found, "__module__", None)
     if home in _KNOWN_MODULES or any(found is other for other in _KNOWN_OTHERS):
         return found

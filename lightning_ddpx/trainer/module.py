@@ -17,7 +17,7 @@ from lightning_ddpx._torchmetrics import set_update_count
 from lightning_ddpx.comm.groups import find_team, working_alone
 from lightning_ddpx.contrastive import ClipLoss, MatryoshkaLoss, RetrievalMetrics, SupConLoss
 from lightning_ddpx.contrastive.arguments import Arguments, find_problem
-from lightning_ddpx.data.rows import count_rows, leading_size, slice_rows
+from lightning_ddpx.data.rows import count_rows, slice_rows
 from lightning_ddpx.run.collectives import decide
 from lightning_ddpx.trainer import hyperparameters
 from lightning_ddpx.trainer.chunks import encode_in_chunks
@@ -29,7 +29,7 @@ from lightning_ddpx.trainer.private.compat import is_running_alone, running_trai
 from lightning_ddpx.trainer.private.loading import UnpackingHyperparameters
 from lightning_ddpx.trainer.private.mixups import explain_mixups
 from lightning_ddpx.trainer.private.versions import log_with_loaders_in_keys
-from lightning_ddpx.trainer.views import in_order
+from lightning_ddpx.trainer.views import in_order, rows_of
 
 if TYPE_CHECKING:
     _Module = LightningModule
@@ -117,7 +117,7 @@ class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
         views = self._views(batch)
         loss = self._loss(views, batch)
         # Lightning reads a value for the progress bar in every step, which would make the host wait for a GPU.
-        self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=leading_size(in_order(views)))
+        self.log("train_loss", loss, prog_bar=loss.is_cpu, batch_size=rows_of(views, batch))
         if not loss.is_cpu:
             show_now_and_then(self.trainer, "train_loss", loss)
         return loss
@@ -201,7 +201,7 @@ class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
     def _score(self, stage: str, batch: Any, loader: int) -> Tensor:
         views = self._views(batch)
         loss = self._loss(views, batch)
-        self.log(f"{stage}_loss", loss, prog_bar=True, sync_dist=True, batch_size=leading_size(in_order(views)))
+        self.log(f"{stage}_loss", loss, prog_bar=True, sync_dist=True, batch_size=rows_of(views, batch))
         a, b, *_ = in_order(views) + [None] * 2
         if find_problem(Arguments(a, b)):
             self._unpaired.add(loader)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lightning_ddpx.data.rows import leading_size
+
 
 def tensors_in(views: Any) -> list[Tensor]:
     if isinstance(views, Mapping):
@@ -21,6 +23,11 @@ def in_order(views: Any) -> list[Any]:
     if isinstance(views, Mapping):
         return [views[key] for key in sorted(views, key=lambda key: key == "negatives")]
     return list(views) if isinstance(views, list | tuple) else [views]
+
+
+def rows_of(views: Any, batch: Any) -> int:
+    """Those of the first view, by which a step's loss is weighed in its epoch."""
+    return next((len(view) for view in tensors_in(in_order(views)) if view.dim()), leading_size(batch))
 
 
 def join(parts: Sequence[Any], real: int, path: str = "what encode returns") -> Any:
