@@ -56,6 +56,7 @@ class Retriever(ContrastiveModule):
             self.retrieval.update(documents=self.embed(texts), document_ids=ids)
 
     def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
         self.log_dict(self.retrieval.compute(), sync_dist=True)
         self.retrieval.reset()
 

@@ -18,6 +18,7 @@ class Meter:
 
     def __init__(self) -> None:
         self.sent_bytes = 0
+        self.gathers_and_reductions = 0
         self.syncing_seconds = 0.0  # moving and averaging tensors
         self.waiting_seconds = 0.0  # for the other ranks to reach the same call
         self._settle: Callable[[], None] | None = None
@@ -65,14 +66,16 @@ class MeteredTransport:
     def __init__(self, inner: Transport, meter: Meter, rank: int, size: int) -> None:
         self.name, self.shares_memory, self.shares_queue = inner.name, inner.shares_memory, inner.shares_queue
         self._inner, self._syncing, self._rank, self._size = inner, meter.syncing, rank, size
-        self._add_wait = meter.add_wait
+        self._meter, self._add_wait = meter, meter.add_wait
         self._foreign = (size - 1) / size
 
     def gather(self, rows: Tensor, counts: Sequence[int]) -> Tensor:
+        self._meter.gathers_and_reductions += 1
         with self._syncing("gather", rows.nbytes * (self._size - 1)):
             return self._inner.gather(rows, counts)
 
     def reduce(self, tensor: Tensor, op: Op) -> None:
+        self._meter.gathers_and_reductions += 1
         with self._syncing("reduce", 2 * self._foreign * tensor.nbytes):
             self._inner.reduce(tensor, op)
 

@@ -273,9 +273,10 @@ class Team:
         torch_calls = 0 if group is None else _torch.count_collectives(group)
         return Progress(self._control.position, torch_calls, subgroups)
 
-    def traffic(self) -> tuple[int, int]:
-        """This rank's bytes sent, and its calls of torch.distributed. Any collective on tensors adds to one."""
-        return sum(team.meter.sent_bytes for team in (self, *self._subgroups.values())), self.progress().torch_calls
+    def count_collectives(self) -> int:
+        """The gathers and reductions of this rank, in subgroups too, and its calls of torch.distributed."""
+        ours = sum(team.meter.gathers_and_reductions for team in (self, *self._subgroups.values()))
+        return ours + self.progress().torch_calls
 
     def retire(self) -> None:
         """After a fault the ranks are out of step, so their next call connects afresh. Involves no other rank."""

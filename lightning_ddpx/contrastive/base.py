@@ -17,6 +17,7 @@ LOWEST_LEARNED_TEMPERATURE = 0.01
 
 class PairLoss(nn.Module):
     logit_scale: Tensor
+    path_in_run: str | None = None
 
     def __init__(self, temperature: float, learn_temperature: bool) -> None:
         super().__init__()
@@ -33,7 +34,7 @@ class PairLoss(nn.Module):
         self._serial, self._calls = new_serial(), 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({name: value for name, value in state.items() if name != "path_in_run"})
         self._serial, self._calls = new_serial(), 0  # a copy is a loss of its own
 
     @torch.compiler.disable
@@ -66,7 +67,9 @@ class PairLoss(nn.Module):
         order = order_of(team)
         self._calls += 1
         may_read = self._calls.bit_count() == 1  # in calls 1, 2, 4, 8 and so on
-        pairs = Pairs(name, team, arguments, order.place_of(self._serial), (self.logit_scale, *scalars), may_read)
+        logit_scale = self.logit_scale.item() if self.logit_scale.is_cpu else None
+        place = order.place_of(self._serial)._replace(path=self.path_in_run, logit_scale=logit_scale)
+        pairs = Pairs(name, team, arguments, place, (self.logit_scale, *scalars), may_read)
         if pairs.is_called_by_all:
             order.add(self._serial)
         return pairs

@@ -1,10 +1,12 @@
 """Finds out whether the ranks are in the same one of several losses or metrics. No communication happens here.
 
-Two losses of one class look alike, and a rank may make more of them than another does. But all ranks make those that
-they share in one order, so each says how this one's age compares with that of the last few that it has called.
+A run knows those of its module by their paths. Others of one class look alike, and a rank may make more of them than
+another does. But ranks make those that they share in one order, so each says how this one's age compares with that of
+the last few that it has called.
 """
 
 import itertools
+import math
 import weakref
 from collections import deque
 from collections.abc import Mapping
@@ -22,7 +24,8 @@ _SERIALS = itertools.count()
 class Place(NamedTuple):
     ages: tuple[int, ...] = ()  # for each of the last calls: 1 if that loss is older than this one, -1 if newer, or 0
     is_new: bool = False  # made since the last call
-    path: str | None = None  # of a metric in the module, where a run has found it
+    path: str | None = None  # in the module, where a run has found it
+    logit_scale: float | None = None  # of a loss, if the host has it
 
 
 class Order:
@@ -44,14 +47,16 @@ class Order:
         """On every rank, also one that only stands in."""
         if difference := first_difference(places, key=lambda place: place.ages):
             self._serials.clear()
-        # A rank may replace a loss of its own accord.
-        if difference and not any(place.is_new for place in places.values()):
+        check_paths(places)
+        _check_temperatures(name, places)
+        are_named = all(place.path for place in places.values())
+        is_replaced = any(place.is_new for place in places.values())  # as a rank may do of its own accord
+        if difference and not (are_named or is_replaced):
             raise RankError(
                 f"Rank {difference.first_rank} and rank {difference.rank} are not calling the same {name}, in this "
                 "call or the one before, so rows of different losses would be mixed. Every rank must make its losses "
                 "in one order, and call them in one order."
             )
-        check_paths(places)
 
 
 _ORDERS: "weakref.WeakKeyDictionary[Control, Order]" = weakref.WeakKeyDictionary()  # a fault ends a team's control
@@ -65,8 +70,19 @@ def check_paths(places: Mapping[int, Place]) -> None:
     if difference := first_difference({rank: place.path for rank, place in places.items() if place.path}):
         raise RankError(
             f"Rank {difference.first_rank} is computing {difference.first} but rank {difference.rank} is computing "
-            f"{difference.other}. Every rank must compute its metrics in one order."
+            f"{difference.other}. Every rank must compute its losses and metrics in one order."
         )
+
+
+def _check_temperatures(name: str, places: Mapping[int, Place]) -> None:
+    known = {rank: place.logit_scale for rank, place in places.items() if place.logit_scale is not None}
+    first = min(known, default=0)
+    for rank, logit_scale in known.items():
+        if abs(logit_scale - known[first]) > 1e-4:
+            raise RankError(
+                f"Rank {first} is calling {name} at a temperature of {math.exp(-known[first]):.4g} but rank {rank} at "
+                f"{math.exp(-logit_scale):.4g}. Every rank must call the same losses, in one order."
+            )
 
 
 def new_serial() -> int:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,12 +14,15 @@ from lightning_ddpx.contrastive.arguments import holds_integers, type_of
 
 def read_relevant(relevant: Any, queries: int) -> tuple[Tensor, Tensor]:
     """All ids in a row, and how many belong to each query."""
+    if isinstance(relevant, np.ndarray | Sequence) and len(relevant) and _holds_ids(relevant):
+        relevant = torch.tensor(relevant, dtype=torch.int64)  # one for each query
     if holds_integers(relevant) and relevant.dim() in (1, 2):
         table = relevant[:, None] if relevant.dim() == 1 else relevant
         ids, counts = table[table != -1], (table != -1).sum(1)
-    elif isinstance(relevant, Sequence) and all(map(_holds_ids, relevant)):
-        ids = torch.tensor([one for row in relevant for one in row], dtype=torch.int64)
-        counts = torch.tensor([len(row) for row in relevant], dtype=torch.int64)
+    elif isinstance(relevant, np.ndarray | Sequence) and all(map(_holds_ids, relevant)):
+        rows = [[one for one in row if one != -1] for row in relevant]
+        ids = torch.tensor([one for row in rows for one in row], dtype=torch.int64)
+        counts = torch.tensor([len(row) for row in rows], dtype=torch.int64)
     else:  # such as a list of tensors, in which the default collate function has swapped the queries and their ids
         raise refusal(
             f"relevant of type {type_of(relevant)}, but it needs a list or set of integers for each query, or one "
@@ -30,7 +34,7 @@ def read_relevant(relevant: Any, queries: int) -> tuple[Tensor, Tensor]:
 
 
 def read_ids(ids: Any, documents: int) -> Tensor:
-    if isinstance(ids, Sequence) and _holds_ids(ids):
+    if isinstance(ids, np.ndarray | Sequence) and _holds_ids(ids):
         ids = torch.tensor(ids, dtype=torch.int64)
     if not holds_integers(ids) or ids.dtype == torch.bool:
         raise refusal(f"ids of type {type_of(ids)}, but integers are needed, such as the documents' row numbers")

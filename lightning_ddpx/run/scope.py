@@ -9,10 +9,12 @@ from torch.optim import Optimizer
 from lightning_ddpx.comm.calls import Call, Filler, Idle
 from lightning_ddpx.comm.groups import default_team, world_team
 from lightning_ddpx.comm.team import DEFAULT_GRACE_SECONDS, DEFAULT_TIMEOUT_SECONDS, Solo, Team
+from lightning_ddpx.contrastive.base import PairLoss
 from lightning_ddpx.run.evenness import Evenness
 from lightning_ddpx.run.lockstep import Lockstep
 from lightning_ddpx.run.logs import SyncedLog, Write
 from lightning_ddpx.run.metrics import Metrics
+from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.run.processes import announce_failure
 from lightning_ddpx.run.replicas import Replicas
 from lightning_ddpx.run.shards import Shards
@@ -104,6 +106,9 @@ class Scope(contextlib.ExitStack):
         self.lockstep.train(replica)
         self.shards = Shards(replica, self.device, optimizers)
         self.replicas = Replicas(self.team, replica.module, check_every)
+        for path, part in replica.module.named_modules(prefix=type(replica.module).__name__):
+            if isinstance(part, PairLoss):  # so that ranks can tell two of one class apart
+                self.enter_context(assigned(part, "path_in_run", path))
 
     def announce(self, error: BaseException) -> None:
         announce_failure(self.team, error)

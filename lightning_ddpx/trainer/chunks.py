@@ -22,7 +22,7 @@ from lightning_ddpx.run.patches import assigned
 from lightning_ddpx.sync.batchnorm import keeping_statistics
 from lightning_ddpx.sync.heap import GrowthLimit, return_freed_memory
 from lightning_ddpx.trainer.chunk_logs import ChunkLogs
-from lightning_ddpx.trainer.views import join, tensors_in
+from lightning_ddpx.trainer.views import join, refuse_repeated, tensors_in
 
 # A filler encodes all its chunks, so the others must make as many calls.
 _COUNT: Call[int] = Call("counting micro-batches", filler=Filler.COUNTS, idle=StandIn(do_nothing))
@@ -31,7 +31,7 @@ _COUNT: Call[int] = Call("counting micro-batches", filler=Filler.COUNTS, idle=St
 def encode_in_chunks(module: Any, chunks: Sequence[Any], check: bool) -> Any:
     """Backward encodes each chunk again, with the same random numbers (Gao et al., arXiv:2101.06983).
 
-    With `check`, it raises unless that gives the same views.
+    With `check`, it raises unless that gives the same views, and other chunks give others.
     """
     team, logs = find_team(), ChunkLogs()
     # checkpoint replays the random state of its tensor arguments' devices, and does not look into dataclasses.
@@ -73,6 +73,8 @@ def encode_in_chunks(module: Any, chunks: Sequence[Any], check: bool) -> Any:
     if team.control.joint_calls != calls_before:  # the encoder communicates, so all must call it as often
         count = max(team.exchange(_COUNT, count).values())
     parts += [run(chunk) for chunk in chunks[1:]]
+    if check and len(parts) > 1:
+        refuse_repeated(parts[0], parts[1], leading_size(chunks[0]))
     parts += [run(chunks[-1], is_padding=True) for _ in range(count - len(chunks))]
     logs.write(module.log, module.training)
     return join(parts, len(chunks))

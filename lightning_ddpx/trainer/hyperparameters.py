@@ -16,7 +16,7 @@ import pathlib
 import pickle
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -26,6 +26,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 KEY, VERSION = "ddpx_hyper_parameters", 1
+_STAMP = "ddpx_pickle_version"
 
 # What may be opened without trust: anything in these modules, these kinds of class in these packages, and these others.
 _KNOWN_MODULES = (
@@ -39,14 +40,14 @@ _KNOWN_MODULES = (
 _KNOWN_KINDS = (nn.Module, Optimizer, LRScheduler, enum.Enum)
 _KNOWN_PACKAGES = ("torch.nn.", "torch.optim.", "lightning_ddpx.")
 _KNOWN_OTHERS = (
-    *(functools.partial, collections.defaultdict, argparse.Namespace, type(pathlib.Path())),
+    *(functools.partial, collections.defaultdict, argparse.Namespace, type(pathlib.Path()), nn.functional.gelu),
     *(Any, list, dict, tuple, int, float, str, bool),  # OmegaConf notes the types of its keys and values
 )
 _TENSORS: ContextVar[list[Tensor]] = ContextVar("tensors")
 
 
 def pack(checkpoint: dict[str, Any], module: Any) -> None:
-    """In place. `hyper_parameters` keeps the plain ones, and Hydra's containers as lists and dicts."""
+    """`hyper_parameters` keeps every name, with Hydra's containers as lists and dicts, and other objects packed."""
     groups = [group for state in checkpoint.get("optimizer_states", ()) for group in state.get("param_groups", ())]
     for settings in (*groups, *checkpoint.get("lr_schedulers", ()), checkpoint.get("datamodule_hyper_parameters")):
         if type(settings) is dict:
@@ -63,21 +64,35 @@ def pack(checkpoint: dict[str, Any], module: Any) -> None:
             objects[name] = packed
             value = _without_hydras(value, "ListConfig", "DictConfig")
             if _globals_in(_pickle(value)):
-                continue
+                value = {} if is_whole else packed
         plain[name] = value
-    checkpoint[module.CHECKPOINT_HYPER_PARAMS_KEY] = plain.get(None, {}) if is_whole else plain
+    checkpoint[module.CHECKPOINT_HYPER_PARAMS_KEY] = plain[None] if is_whole else plain
     if objects:
-        checkpoint[KEY] = {"version": VERSION, "objects": objects}
+        checkpoint.setdefault(KEY, {}).update(objects)
+
+
+def packing_after(hook: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(hook)
+    def on_save_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
+        hook(self, checkpoint)
+        pack(checkpoint, self)
+
+    return on_save_checkpoint
+
+
+def opened(kind: type, **arguments: Any) -> list[Any]:
+    """Their values, for `kind(**checkpoint["hyper_parameters"])`."""
+    return [
+        _unpickle(name, value, kind, True) if type(value) is dict and _STAMP in value else value
+        for name, value in arguments.items()
+    ]
 
 
 def unpack(
     checkpoint: Mapping[str, Any], kind: Any, given: dict[str, Any], weights_only: bool | None
 ) -> dict[str, Any]:
     """The keyword arguments for `kind`, beyond the plain ones. What the user has `given` is not opened."""
-    saved = checkpoint.get(KEY, {"version": VERSION, "objects": {}})
-    if saved["version"] > VERSION:
-        raise ValueError("This checkpoint's hyperparameters were saved by a later lightning_ddpx. Upgrade it.")
-    objects = saved["objects"]
+    objects = checkpoint.get(KEY, {})
     if None not in objects:
         return {name: _unpickle(name, one, kind, weights_only) for name, one in objects.items() if name not in given}
     argument = checkpoint.get(kind.CHECKPOINT_HYPER_PARAMS_NAME)  # the one that took the config, if any did
@@ -114,7 +129,7 @@ def _pickle(value: Any) -> dict[str, Any]:
 
     pickling = types.SimpleNamespace(Pickler=Pickler, __name__=pickle.__name__)
     torch.save(value, file := io.BytesIO(), pickle_module=pickling)
-    return {"bytes": file.getvalue(), "tensors": tensors}
+    return {_STAMP: VERSION, "bytes": file.getvalue(), "tensors": tensors}
 
 
 def tensor_at(number: int) -> Tensor:
@@ -132,6 +147,8 @@ def _globals_in(packed: dict[str, Any]) -> list[str]:
 
 
 def _unpickle(name: str, packed: dict[str, Any], kind: type, weights_only: bool | None) -> Any:
+    if packed[_STAMP] > VERSION:
+        raise ValueError(f"The hyperparameter {name!r} was saved by a later lightning_ddpx. Upgrade it.")
     found = {} if weights_only is False else {path: _find_known(path, kind) for path in _globals_in(packed)}
     allowed = [(one, path) for path, one in found.items() if one is not None]
     token = _TENSORS.set(packed["tensors"])

@@ -1,8 +1,7 @@
 """A LightningModule for contrastive training."""
 
-import inspect
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,12 +14,13 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from lightning_ddpx._torchmetrics import set_update_count
 from lightning_ddpx.comm.groups import find_team, working_alone
-from lightning_ddpx.contrastive import ClipLoss, MatryoshkaLoss, RetrievalMetrics, SupConLoss
+from lightning_ddpx.contrastive import ClipLoss, RetrievalMetrics
 from lightning_ddpx.contrastive.arguments import Arguments, find_problem
 from lightning_ddpx.data.rows import count_rows, slice_rows
 from lightning_ddpx.run.collectives import decide
 from lightning_ddpx.trainer import hyperparameters
 from lightning_ddpx.trainer.chunks import encode_in_chunks
+from lightning_ddpx.trainer.default_loss import default_loss, has_older_helper
 from lightning_ddpx.trainer.mixin import GatherMixin
 from lightning_ddpx.trainer.pitfalls import Pitfalls
 from lightning_ddpx.trainer.private import pins
@@ -59,6 +59,9 @@ class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
         super().__init__()
         check_lightning(self, pins.MODULE)
         explain_mixups()
+        loss, optimizer, scheduler = hyperparameters.opened(
+            type(self), loss=loss, optimizer=optimizer, scheduler=scheduler
+        )
         if micro_batch_size is not None and (type(micro_batch_size) is not int or micro_batch_size < 1):
             raise ValueError(f"micro_batch_size must be a positive integer or None, not {micro_batch_size!r}.")
         for name, factory, given in (("optimizer", optimizer, "parameters"), ("scheduler", scheduler, "optimizer")):
@@ -71,6 +74,11 @@ class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self._retrieval: dict[int, RetrievalMetrics] = {}
         self._replay_checked = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "on_save_checkpoint" in vars(cls):  # Lightning's is empty, so few overrides call it
+            cls.on_save_checkpoint = hyperparameters.packing_after(cls.on_save_checkpoint)  # type: ignore[method-assign]
 
     def encode(self, batch: Any) -> Any:
         """The views of this rank's rows, as a tuple or a dict. They need not be normalised.
@@ -85,20 +93,8 @@ class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
         By default it is `self.loss(a, b)`, with `groups` if there are any, and a third view as `negatives`.
         `SupConLoss` is given all the views, with the groups as their labels.
         """
-        name, given, groups = type(self).__name__, in_order(views), self.groups(batch)
         with working_alone(is_running_alone(self)):
-            if isinstance(self.loss.loss if isinstance(self.loss, MatryoshkaLoss) else self.loss, SupConLoss):
-                if groups is None:
-                    raise TypeError(f"SupConLoss needs labels. Return them from {name}.groups(batch).")
-                return self.loss(torch.stack(given, dim=1), groups)
-            if len(given) not in (2, 3):
-                raise TypeError(
-                    f"{name}.encode must return two tensors, or three with negatives, and not {len(given)}. For other "
-                    "views, override compute_loss(views, batch)."
-                )
-            a, b, negatives = (*given, None)[:3]
-            more = {} if negatives is None else {"negatives": negatives}
-            return self.loss(a, b, **more) if groups is None else self.loss(a, b, groups, **more)
+            return default_loss(self.loss, views, self.groups(batch), type(self).__name__)
 
     def encode_batch(self, batch: Any) -> Any:
         """`encode`, in micro-batches if they are set. It is for a step of your own to call, and not to override."""
@@ -130,6 +126,11 @@ class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Any:
         return self._views(batch)
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> int | None:
+        if not self._pitfalls.is_over:
+            self._pitfalls.before_step()
+        return super().on_train_batch_start(batch, batch_idx)
 
     def on_before_backward(self, loss: Tensor) -> None:
         if not self._pitfalls.is_over:
@@ -188,12 +189,15 @@ class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
             with working_alone(is_running_alone(self)):
                 views = encode_in_chunks(self, chunks, check)
         if not self._pitfalls.is_over and running_trainer_of(self) and self.trainer.training:
-            self._pitfalls.after_encoding(self, batch, views)
+            self._pitfalls.after_encoding(batch, views)
         return views
 
     def _loss(self, views: Any, batch: Any) -> Tensor:
-        if not _takes_views_and_batch(type(self).compute_loss):  # an older subclass may have a helper of that name
-            rank_zero_warn(f"{type(self).__name__}.compute_loss does not take (views, batch), so our steps skip it.")
+        if has_older_helper(type(self), ContrastiveHooks):
+            rank_zero_warn(
+                f"{type(self).__name__}.compute_loss is taken for a helper of its own, so the inherited steps do not "
+                "call it. If they should, name its parameters (views, batch). Otherwise rename it."
+            )
             return ContrastiveHooks.compute_loss(self, views, batch)
         with working_alone(is_running_alone(self)):
             return self.compute_loss(views, batch)
@@ -232,16 +236,6 @@ class ContrastiveHooks(GatherMixin, UnpackingHyperparameters, _Module):
     def _forget_retrieval(self) -> None:
         self._retrieval.clear()
         self._unpaired.clear()
-
-
-@torch.compiler.disable
-@lru_cache(maxsize=32)
-def _takes_views_and_batch(method: Callable[..., Any]) -> bool:
-    try:
-        inspect.signature(method).bind("self", "views", "batch")
-    except TypeError:
-        return False
-    return True
 
 
 class ContrastiveModule(ContrastiveHooks, LightningModule):

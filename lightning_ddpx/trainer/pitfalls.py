@@ -7,6 +7,7 @@ from lightning.pytorch.utilities import rank_zero_warn
 from lightning_ddpx.comm.groups import find_team
 from lightning_ddpx.data.rows import leading_size
 from lightning_ddpx.sync.batchnorm import has_batch_norm
+from lightning_ddpx.trainer.views import rows_of
 
 
 class Pitfalls:
@@ -15,16 +16,16 @@ class Pitfalls:
     def __init__(self) -> None:
         self.is_over = False
         self._has_encoded = False
-        self._traffic: tuple[int, int] | None = None  # when the views were ready, unless they had been gathered
+        self._collectives: int | None = None  # before the loss
 
-    def after_encoding(self, module: Any, batch: Any, views: Any) -> None:
-        if self._has_encoded:
-            return
+    def before_step(self) -> None:
+        self._collectives = find_team().count_collectives()
+
+    def after_encoding(self, batch: Any, views: Any) -> None:
+        """The encoder's collectives, such as batch norm's, are not the loss's, unless they have brought in rows."""
+        if not self._has_encoded and not 0 < leading_size(batch) < rows_of(views, batch):
+            self.before_step()
         self._has_encoded = True
-        team = find_team()
-        if module.trainer.world_size > 1 and not 0 < leading_size(batch) < leading_size(views):
-            team.settle()
-            self._traffic = team.traffic()
 
     def before_backward(self, module: Any) -> None:
         self.is_over = True
@@ -45,7 +46,7 @@ class Pitfalls:
                 f"With micro_batch_size={module.micro_batch_size}, batch norm takes its statistics from each chunk "
                 "and not from the whole batch. LayerNorm and GroupNorm do not depend on the chunks."
             )
-        if self._traffic is not None and self._traffic == find_team().traffic():
+        if trainer.world_size > 1 and self._collectives == find_team().count_collectives():
             rank_zero_warn(
                 f"The loss of {name} makes no collective, so it sees only one rank's negatives, and not those of all "
                 f"{trainer.world_size}. Use one of lightning_ddpx's losses, or pass the views through "

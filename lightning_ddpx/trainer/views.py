@@ -19,10 +19,14 @@ def tensors_in(views: Any) -> list[Tensor]:
 
 
 def in_order(views: Any) -> list[Any]:
-    """Those at the top level. A dict's `negatives` come last, wherever they stand."""
+    """Those at the top level. A dict's negatives come last, wherever they stand."""
     if isinstance(views, Mapping):
-        return [views[key] for key in sorted(views, key=lambda key: key == "negatives")]
+        return [views[key] for key in sorted(views, key=is_for_negatives)]
     return list(views) if isinstance(views, list | tuple) else [views]
+
+
+def is_for_negatives(key: Any) -> bool:
+    return "negative" in str(key).lower()
 
 
 def rows_of(views: Any, batch: Any) -> int:
@@ -54,14 +58,25 @@ def join(parts: Sequence[Any], real: int, path: str = "what encode returns") -> 
     )
 
 
+def refuse_repeated(first: Any, second: Any, rows: int) -> None:
+    """For the views of two chunks, of which the first has `rows`. It makes a GPU's host wait."""
+    for one, other in zip(tensors_in(first), tensors_in(second), strict=False):
+        could_be_queue = one.dim() > 1 and one.is_floating_point() and len(one) not in (0, rows)
+        if could_be_queue and torch.equal(one, other) and (one != one[0]).any():
+            raise _not_made_of_rows(f"encode returns the same {tuple(one.shape)} tensor for every chunk")
+
+
+def _not_made_of_rows(what: str) -> ValueError:
+    return ValueError(
+        f"With micro_batch_size, the chunks' rows are joined, but {what}. Whatever is not made of the batch's rows, "
+        "such as a temperature or a queue, belongs in compute_loss."
+    )
+
+
 def _check_rows(parts: Sequence[Tensor], path: str) -> None:
     first = parts[0]
-    if first.dim() == 0 or (len(first) and any(part is first for part in parts[1:])):
-        raise ValueError(
-            f"With micro_batch_size, the chunks' rows are joined, but {path} is "
-            f"{'the same tensor for every chunk' if first.dim() else 'a scalar'}. Whatever is not made of the batch's "
-            "rows, such as a temperature or a queue, belongs in compute_loss."
-        )
+    if first.dim() == 0:
+        raise _not_made_of_rows(f"{path} is a scalar")
     for part in parts:
         if part.shape[1:] != first.shape[1:] or part.dim() == 0:
             raise ValueError(

@@ -1,6 +1,7 @@
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -109,6 +110,12 @@ def pass_other_widths():
 
 def test_other_widths_raise_on_every_rank(ranks):
     ranks(2).run(pass_other_widths)
+
+
+@pytest.mark.parametrize("form", [list, np.array, torch.tensor, lambda ids: np.array([[one, -1] for one in ids])])
+def test_ids_may_come_in_any_usual_form(form):
+    got = CorpusRetrieval()(queries=QUERIES[:2], relevant=form([3, 1]), documents=DOCUMENTS, document_ids=np.arange(37))
+    assert_same(got, corpus_retrieval(QUERIES[:2], [[3], [1]], DOCUMENTS, range(37)))
 
 
 def test_relevant_documents_outside_the_corpus_are_named():

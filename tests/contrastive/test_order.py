@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from lightning_ddpx import ClipLoss, CorpusRetrieval, InfoNCELoss, MatryoshkaLoss, RankError, RetrievalMetrics
 from tests.oracles import assert_same, dense_loss, randn, share
 from tests.ranks import rank
-from tests.trainer.jobs import Regression, trainer
+from tests.trainer.jobs import Regression, X, trainer
 
 ROWS = randn(6, 4)
 
@@ -64,10 +64,34 @@ def call_with_other_settings():
     for loss in (InfoNCELoss(margin=rank()), MatryoshkaLoss(InfoNCELoss(), [4, 2 + rank()])):
         with pytest.raises(RankError, match=r"margin of 1\.0|\{3: 1\.0, 4: 1\.0\}"):
             call(loss)
+    with pytest.raises(RankError, match=r"temperature of 0\.05 but rank 1 at 0\.5"):
+        call(InfoNCELoss([0.05, 0.5][rank()]))
 
 
 def test_other_settings_raise_at_once(ranks):
     ranks(2).run(call_with_other_settings)
+
+
+class TwoLosses(Regression):
+    def __init__(self, is_by_rank):
+        super().__init__()
+        made = {name: InfoNCELoss() for name in ["pictures", "sounds"][:: -1 if rank() else 1]}
+        self.pictures, self.sounds, self.is_by_rank = made["pictures"], made["sounds"], is_by_rank
+
+    def training_step(self, rows, index):
+        losses = [self.pictures, self.sounds]
+        views = self.body(X[rows]), self.body(X[rows + 1])
+        return sum(loss(*views) for loss in ([losses[rank()]] if self.is_by_rank else losses))
+
+
+def fit_two_losses(is_by_rank):
+    trainer().fit(TwoLosses(is_by_rank), DataLoader(range(8), 2))
+
+
+def test_in_a_fit_a_modules_losses_go_by_their_paths_and_not_their_ages(ranks):
+    ranks(2).run(fit_two_losses, False)
+    for message in ranks(2).errors(fit_two_losses, True):
+        assert "TwoLosses.pictures but rank 1 is computing TwoLosses.sounds" in message
 
 
 class TwoMetrics(Regression):

@@ -113,6 +113,19 @@ def test_arguments_overrule_the_saved_ones_and_a_file_object_works(float64, tmp_
         loaded.load_from_checkpoint(path)
 
 
+class WithOwnHook(Towers):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mine"] = 1
+
+
+def test_an_own_hook_needs_no_super_and_the_constructor_takes_what_was_saved(float64, tmp_path):
+    path = save(WithOwnHook(loss=InfoNCELoss(margin=0.5), optimizer=partial(torch.optim.SGD, lr=0.5)), tmp_path)
+    checkpoint = torch.load(path)
+    rebuilt = WithOwnHook(**checkpoint["hyper_parameters"])
+    for model in (rebuilt, WithOwnHook.load_from_checkpoint(save(rebuilt, tmp_path))):
+        assert (checkpoint["mine"], model.loss.margin, model.configure_optimizers().defaults["lr"]) == (1, 0.5, 0.5)
+
+
 def test_a_modules_weights_are_saved_once(float64, tmp_path):
     head = nn.Sequential(nn.Linear(3, 20_000), nn.Linear(20_000, 3))
     path = save(Towers(head=head, optimizer=torch.optim.SGD), tmp_path)
@@ -158,7 +171,7 @@ def test_no_unknown_code_runs_without_trust(float64, tmp_path):
 
 def test_a_later_format_is_refused(float64, tmp_path):
     checkpoint = torch.load(path := save(Towers(loss=InfoNCELoss()), tmp_path))
-    checkpoint[hyperparameters.KEY]["version"] += 1
+    checkpoint[hyperparameters.KEY]["loss"]["ddpx_pickle_version"] += 1
     torch.save(checkpoint, path)
     with pytest.raises(ValueError, match="later lightning_ddpx"):
         Towers.load_from_checkpoint(path)

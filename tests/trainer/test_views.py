@@ -94,6 +94,25 @@ class Barlow(Base):
         return self.correlate(*self.encode(rows))
 
 
+class Queued(Base):
+    """As the docs write it."""
+
+    def __init__(self, micro_batch_size=None):
+        super().__init__(micro_batch_size, InfoNCELoss(0.5))
+        self.register_buffer("queue", X[:24, :3].clone())
+
+    def compute_loss(self, views, rows, formula=nn.Module.__call__):
+        loss = formula(self.loss, *views, shared_negatives=self.queue)
+        if self.training:
+            keys = self.all_gather_with_grad(views[1].detach())
+            keys = keys[keys[:, 0].argsort()]  # ranks are dealt their rows in turn, and one process in order
+            self.queue = torch.cat([keys, self.queue])[: len(self.queue)]
+        return loss
+
+    def dense(self, rows):
+        return self.compute_loss(self.encode(rows), rows, dense_loss)
+
+
 class OwnStep(Base):
     def training_step(self, rows, index):
         return self.loss(*self.encode_batch(rows))
@@ -132,10 +151,11 @@ def fit(kind, micro_batch_size, batch_size):
 @pytest.mark.rotate
 @pytest.mark.parametrize("micro_batch_size", [None, 3])
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("kind", [Triplets, ByColumns, Modalities, Barlow, OwnStep, Classes, OneView])
+@pytest.mark.parametrize("kind", [Triplets, ByColumns, Modalities, Barlow, Queued, OwnStep, Classes, OneView])
 def test_it_trains_and_scores_as_one_process(ranks, float64, kind, size, micro_batch_size):
     model, rows = kind(), torch.arange(30, 44)
     weights = train_alone(model, in_batches(range(26), 12), lambda model, _, batches: model.dense(batches[0]))
+    model.eval()
     scores = {} if kind is OneView else retrieval(*Base.encode(model, rows), model.groups(rows))
     scores["loss"] = sum(model.dense(part) * len(part) for part in rows.split(12)) / 14
     want = weights, {f"val_{name}": value for name, value in scores.items()}
@@ -171,6 +191,8 @@ def warnings_of(case, strategy=None):
     hooks = {
         "own, direct": {"training_step": lambda rows, _: ClipLoss(0.5, False)(*model.encode(rows))},
         "own, local": {"training_step": lambda rows, _: cross_entropy(*model.encode_batch(rows))},
+        "ported": {"training_step": lambda rows, _: cross_entropy(*model.encode(rows))},
+        "stacked": {"encode": lambda rows: Base.encode(model, rows.repeat(2))},
         "torch's gather": {"compute_loss": lambda views, _: cross_entropy(*map(gathered_by_torch, views))},
         "gather in encode": {"encode": lambda rows: model.all_gather_with_grad(Base.encode(model, rows))},
     }
@@ -186,7 +208,7 @@ def warnings_of(case, strategy=None):
     ("case", "want"),
     [
         ("own, direct", ["has no effect"]),
-        *((case, ["one rank's negatives"]) for case in ("plain", "nested", "own, local")),
+        *((case, ["one rank's negatives"]) for case in ("plain", "nested", "own, local", "ported", "stacked")),
         *((case, []) for case in ("torch's gather", "gather in encode")),
     ],
 )
@@ -246,12 +268,13 @@ def test_a_metric_that_encode_logs_for_each_step_is_warned_of():
     ("views", "words"),
     [
         (lambda model, a: (a, a, a.sum()), r"returns\[2\] is a scalar.*compute_loss"),
-        (lambda model, a: {"a": a, "queue": X}, r"returns\['queue'\] is the same tensor"),
+        (lambda model, a: {"a": a, "queue": X.T.clone()}, r"the same \(4, 64\) tensor for every chunk"),
+        (lambda model, a: {"a": a, "Negative": a}, r"returned \['a', 'Negative'\]"),
         (lambda model, a: (a, a @ a.T), r"shape \(3, 3\) for one chunk and \(2, 2\)"),
         (lambda model, a: (a, "text"), r"returns\[1\] must be a tensor.*str"),
         (lambda model, a: (a,) * len(a), "tuple of 2 and a tuple of 3"),
-        (lambda model, a: (a,) * 4, "not 4.*compute_loss"),
-        (lambda model, a: a, "not 1.*compute_loss"),
+        (lambda model, a: (a,) * 4, "returned .*compute_loss"),
+        (lambda model, a: a, r"returned \['Tensor'\].*compute_loss"),
     ],
 )
 def test_views_that_cannot_be_joined_or_contrasted_are_refused(float64, views, words):
@@ -274,10 +297,19 @@ class Older(Base):
         return self.loss(*self.encode(rows))
 
 
-def test_helpers_of_an_older_subclass_do_not_get_in_the_way(float64):
+class OlderWithTwo(Base):
+    def compute_loss(self, a, b):
+        return self.loss(a, b)
+
+    def training_step(self, rows, index):
+        return self.compute_loss(*self.encode(rows))
+
+
+@pytest.mark.parametrize("kind", [Older, OlderWithTwo])
+def test_helpers_of_an_older_subclass_do_not_get_in_the_way(float64, kind):
     loader = DataLoader(range(8), 4)
-    with pytest.warns(UserWarning, match=r"does not take \(views, batch\)"):
-        trainer("auto").fit(older := Older(), loader)
+    with pytest.warns(UserWarning, match="taken for a helper"):
+        trainer("auto").fit(older := kind(), loader, loader)
     trainer("auto").fit(plain := Base(), loader)
     assert_same(older.state_dict(), plain.state_dict())
 
