@@ -51,7 +51,8 @@ class GrowthLimit:
         self._usual_bytes = 0
 
     def begin_turn(self) -> None:
-        if not _IS_GLIBC:
+        if not _IS_GLIBC or self._allowed_bytes < _MMAP_BYTES:  # a single block could add more than that
+            return_freed_memory()
             return
         resident_bytes = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
         if self._turns < 2:  # what one turn needs is no growth
