@@ -92,7 +92,7 @@ def check_gradients(make, names: list[str], *options) -> None:
 
 
 def times(make, names: list[str], *options) -> dict[str, float]:
-    return median_seconds({name: make(name, *options) for name in names}, rounds=5)
+    return median_seconds({name: make(name, *options) for name in names}, rounds=3)
 
 
 def loss_memory(name: str, is_matryoshka: bool) -> float:

@@ -37,17 +37,17 @@ def encode_in_chunks(module: Any, chunks: Sequence[Any], check: bool) -> Any:
     # checkpoint replays the random state of its tensor arguments' devices, and does not look into dataclasses.
     on_device = torch.empty(0, device=next((one.device for one in module.parameters()), "cpu"))
     without_trace = partial(_without_trace, module, list(MetricSearch(lambda: [module]).find().values()))
-    if on_device.is_cpu:
-        allowed = 2 * sum(one.nbytes for one in module.parameters())  # what the weights and their gradients take
-        first_pass, second_pass = GrowthLimit(allowed), GrowthLimit(allowed)
-        return_freed_memory()  # or the last step's growth would pass for what this one needs
+    # In backward all of a chunk's activations would be faulted in again, so a large model may keep some freed memory.
+    growth = GrowthLimit(4 * sum(one.nbytes for one in module.parameters()))  # as much as Adam's training state
 
     def run(chunk: Any, is_padding: bool = False) -> Any:
         results: list[list[Tensor]] = []
 
         def forward(_: Tensor) -> Any:
-            if on_device.is_cpu:  # each chunk's graph nodes lie between its freed activations
-                (second_pass if in_backward() else first_pass).begin_turn()
+            if on_device.is_cpu and in_backward():
+                growth.begin_turn()
+            elif on_device.is_cpu:  # each chunk's graph nodes lie between its freed activations
+                return_freed_memory()
             with contextlib.ExitStack() as undo:
                 if is_padding:
                     undo.enter_context(Lockstep.padding(team))
