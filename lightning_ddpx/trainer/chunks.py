@@ -38,7 +38,7 @@ def encode_in_chunks(module: Any, chunks: Sequence[Any], check: bool) -> Any:
     on_device = torch.empty(0, device=next((one.device for one in module.parameters()), "cpu"))
     without_trace = partial(_without_trace, module, list(MetricSearch(lambda: [module]).find().values()))
     # In backward all of a chunk's activations would be faulted in again, so a large model may keep some freed memory.
-    growth = GrowthLimit(4 * sum(one.nbytes for one in module.parameters()))  # as much as Adam's training state
+    growth = GrowthLimit(4 * sum(one.nbytes for one in module.parameters()))  # what training with Adam takes
 
     def run(chunk: Any, is_padding: bool = False) -> Any:
         results: list[list[Tensor]] = []
