@@ -50,6 +50,15 @@ def fail_together(share: Callable[[Problem | None], Iterable[Any]], step: Callab
     return result
 
 
+def first_apart(values: Mapping[int, T | None], are_apart: Callable[[T, T], bool]) -> Difference[T] | None:
+    """As `first_difference`, for values that may differ by rounding. Ranks with None are passed over."""
+    known = [(rank, value) for rank, value in values.items() if value is not None]
+    for rank, other in known[1:]:
+        if are_apart(known[0][1], other):
+            return Difference(*known[0], rank, other)
+    return None
+
+
 def first_difference(values: Mapping[int, T], key: Callable[[T], Any] = lambda value: value) -> Difference[T] | None:
     """Of values by rank, the first whose `key` is not that of the first rank's."""
     if not values:

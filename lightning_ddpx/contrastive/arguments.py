@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_ddpx.comm.agree import Problem, first_difference, raise_first
+from lightning_ddpx.comm.agree import Problem, first_apart, first_difference, raise_first
 from lightning_ddpx.contrastive.order import Place
 
 NO_SHAPE = (0, 0)  # of a metric that saw nothing on its rank
@@ -67,8 +67,8 @@ def find_problem(arguments: Arguments) -> str | None:
     return None
 
 
-def describe(who: str, arguments: Arguments, scalars: Sequence[Tensor], place: Place, may_read: bool) -> Views:
-    """With `may_read`, the host may wait for a GPU."""
+def describe(who: str, arguments: Arguments, scalars: Sequence[Tensor], place: Place, compares: bool) -> Views:
+    """`compares` asks for a fingerprint of the shared negatives, for which the host waits."""
     if problem := find_problem(arguments):
         return Views(Problem(ValueError, f"{who} passed {problem}."), place)
     a, b, negatives, shared = arguments.a, arguments.b, arguments.negatives, arguments.shared_negatives
@@ -81,7 +81,7 @@ def describe(who: str, arguments: Arguments, scalars: Sequence[Tensor], place: P
         has_groups=arguments.groups is not None,
         negatives=None if negatives is None else negatives.shape[:-1].numel(),
         shared_negatives=0 if shared is None else shared.shape[:-1].numel(),
-        fingerprint=_fingerprint(shared) if shared is not None and (may_read or shared.is_cpu) else None,
+        fingerprint=_fingerprint(shared) if compares and shared is not None else None,
         kinds=(torch.is_grad_enabled(), *((one.device.type, one.requires_grad) for one in tensors)),
     )
 
@@ -128,8 +128,8 @@ def _check_shared(name: str, everyones: Mapping[int, Views]) -> None:
             f"{name}: rank {difference.first_rank} passed {difference.first} shared_negatives but rank "
             f"{difference.rank} passed {difference.other}. {rule}"
         )
-    known = {rank: views.fingerprint for rank, views in everyones.items() if views.fingerprint is not None}
-    first = min(known, default=0)
-    for rank, fingerprint in known.items():
-        if math.dist(fingerprint.sums, known[first].sums) > fingerprint.rounding:
-            raise ValueError(f"{name}: rank {first} and rank {rank} passed different shared_negatives. {rule}")
+    fingerprints = {rank: views.fingerprint for rank, views in everyones.items()}
+    if apart := first_apart(fingerprints, lambda first, other: math.dist(first.sums, other.sums) > other.rounding):
+        raise ValueError(
+            f"{name}: rank {apart.first_rank} and rank {apart.rank} passed different shared_negatives. {rule}"
+        )

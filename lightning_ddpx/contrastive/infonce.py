@@ -64,12 +64,15 @@ class InfoNCELoss(PairLoss):
             arguments = arguments._replace(problem=problem)
         settings = "" if self.margin is None else f" with a margin of {float(self.margin)}"
         settings += f" over the widths and weights {prefixes}" if prefixes else ""
-        local_sum = _sum_in_strips if isinstance(queries, Tensor) and queries.is_cpu else _sum_in_tiles
-        return self._mean(partial(local_sum, prefixes, self.margin), arguments, settings=settings)
+        return self._mean(partial(_local_sum, prefixes, self.margin), arguments, settings=settings)
 
 
-def _sum_in_strips(prefixes: dict[int, float] | None, margin: float | None, pairs: Pairs, scale: Tensor) -> Tensor:
-    prefixes = prefixes or {pairs.a.shape[1]: 1.0}
+def _local_sum(prefixes: dict[int, float] | None, margin: float | None, pairs: Pairs, scale: Tensor) -> Tensor:
+    add_up = _sum_in_strips if pairs.a.is_cpu else _sum_in_tiles
+    return add_up(prefixes or {pairs.a.shape[1]: 1.0}, margin, pairs, scale)
+
+
+def _sum_in_strips(prefixes: dict[int, float], margin: float | None, pairs: Pairs, scale: Tensor) -> Tensor:
     *shorter, _ = prefixes
     blocks = [pairs.columns(pairs.b), *pairs.wrong_answers]
     rows = pairs.a * scale
@@ -82,11 +85,11 @@ def _sum_in_strips(prefixes: dict[int, float] | None, margin: float | None, pair
     return CrossEntropySum.apply(prefixes, pairs.ids, ceilings, positives, row_factors, column_factors, rows, *blocks)
 
 
-def _sum_in_tiles(prefixes: dict[int, float] | None, margin: float | None, pairs: Pairs, scale: Tensor) -> Tensor:
+def _sum_in_tiles(prefixes: dict[int, float], margin: float | None, pairs: Pairs, scale: Tensor) -> Tensor:
     """For a GPU, where products are cheap, and each prefix's rows must be rounded for themselves."""
     sides = [pairs.a, pairs.b, pairs.columns(pairs.b), *pairs.wrong_answers]
     total = scale.new_zeros(())
-    for width, weight in (prefixes or {pairs.a.shape[1]: 1.0}).items():
+    for width, weight in prefixes.items():
         a, b, *blocks = sides if width == pairs.a.shape[1] else [normalize(side[:, :width]) for side in sides]
         rows = a * scale
         positive = pairs.precision.dot(rows, b)

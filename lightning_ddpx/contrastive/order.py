@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from lightning_ddpx.comm.agree import first_difference
+from lightning_ddpx.comm.agree import first_apart, first_difference
 from lightning_ddpx.comm.control import Control
 from lightning_ddpx.comm.reports import RankError
 from lightning_ddpx.comm.team import Team
@@ -75,14 +75,12 @@ def check_paths(places: Mapping[int, Place]) -> None:
 
 
 def _check_temperatures(name: str, places: Mapping[int, Place]) -> None:
-    known = {rank: place.logit_scale for rank, place in places.items() if place.logit_scale is not None}
-    first = min(known, default=0)
-    for rank, logit_scale in known.items():
-        if abs(logit_scale - known[first]) > 1e-4:
-            raise RankError(
-                f"Rank {first} is calling {name} at a temperature of {math.exp(-known[first]):.4g} but rank {rank} at "
-                f"{math.exp(-logit_scale):.4g}. Every rank must call the same losses, in one order."
-            )
+    logit_scales = {rank: place.logit_scale for rank, place in places.items()}
+    if apart := first_apart(logit_scales, lambda first, other: abs(first - other) > 1e-4):
+        raise RankError(
+            f"Rank {apart.first_rank} is calling {name} at a temperature of {math.exp(-apart.first):.4g} but rank "
+            f"{apart.rank} at {math.exp(-apart.other):.4g}. Every rank must call the same losses, in one order."
+        )
 
 
 def new_serial() -> int:

@@ -53,7 +53,8 @@ class Pairs:
         scalars: Sequence[Tensor] = (),
         may_read: bool = False,
     ) -> None:
-        mine = describe(f"{name}: rank {team.rank}", arguments, scalars, place, may_read and team.size > 1)
+        compares = team.size > 1 and (may_read or getattr(arguments.shared_negatives, "is_cpu", False))
+        mine = describe(f"{name}: rank {team.rank}", arguments, scalars, place, compares)
         answers = team.exchange(_PAIRS, mine, name)
         _check(team, answers)
         everyones = answers.distinct.values()

@@ -1,7 +1,7 @@
 """Keeps what `save_hyperparameters` records, such as a loss or Hydra's lists, from making a checkpoint unloadable.
 
 `torch.load(weights_only=True)` refuses a whole file for one such object. So each is pickled on its own, into bytes, and
-only `load_from_checkpoint` opens those, for known classes.
+those are opened only to make a module, and for known classes.
 """
 
 import argparse
@@ -62,9 +62,10 @@ def pack(checkpoint: dict[str, Any], module: Any) -> None:
         packed = _pickle(value)
         if _globals_in(packed):
             objects[name] = packed
-            value = _without_hydras(value, "ListConfig", "DictConfig")
-            if _globals_in(_pickle(value)):
-                value = {} if is_whole else packed
+            converted = _without_hydras(value, "ListConfig", "DictConfig")
+            if converted is value or _globals_in(_pickle(converted)):
+                converted = {} if is_whole else packed
+            value = converted
         plain[name] = value
     checkpoint[module.CHECKPOINT_HYPER_PARAMS_KEY] = plain[None] if is_whole else plain
     if objects:
