@@ -1,5 +1,5 @@
 # @package _global_
-# For records of about two days with no birth event, such as the PhysioNet 2012 ICU stays.
+# For records of about two days, such as the PhysioNet 2012 ICU stays.
 data:
   batch_size: 256
   views:

@@ -8,6 +8,7 @@ encoder:
   width: 256
   dropout: ${model.dropout}
   decay_hours: null  # null: relative to the record
+  snapshots: null  # follow each code's last value through this many moments, decay_hours apart
   sharded: false  # true: each rank holds only its rows of the code table
 
 optimizer:

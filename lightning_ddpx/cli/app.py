@@ -16,12 +16,14 @@ from typing import Any
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
+from hydra.utils import get_method
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_ddpx.cli.config_files import config_dir, config_folders, keys_from_files
-from lightning_ddpx.cli.embed import embed
 from lightning_ddpx.cli.exits import run_errors, user_errors
+from lightning_ddpx.cli.hints import check_groups, explaining_overrides
 from lightning_ddpx.cli.overrides import (
+    Given,
     check_fit,
     check_keys,
     check_paths,
@@ -30,13 +32,11 @@ from lightning_ddpx.cli.overrides import (
     quote_paths,
     unused_by_task,
 )
-from lightning_ddpx.cli.pretrain import pretrain
-from lightning_ddpx.cli.probe import probe
 from lightning_ddpx.cli.quiet import quieten
 from lightning_ddpx.cli.restarts import check_resume, follow_launcher
 from lightning_ddpx.cli.settings import check_types
 
-_TASKS = {"pretrain": pretrain, "embed": embed, "probe": probe}
+_TASKS = ("pretrain", "embed", "probe", "finetune", "predict")
 _SCRATCH = "lightning-ddpx-sweep-"
 
 
@@ -48,7 +48,8 @@ def main() -> None:
     scratch = Path(tempfile.gettempdir(), f"{_SCRATCH}{uuid.uuid4().hex}")
     OmegaConf.register_new_resolver("lightning_ddpx.scratch", lambda: str(scratch), replace=True)
     try:
-        hydra.main(config_path=str(config_dir()), config_name="config", version_base="1.3")(_run_job)()
+        with explaining_overrides():
+            hydra.main(config_path=str(config_dir()), config_name="config", version_base="1.3")(_run_job)()
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
@@ -59,7 +60,8 @@ def _run_job(config: DictConfig) -> None:
     folders = map(str, config_folders())
     sys.path += [path for path in (*folders, job.runtime.cwd) if path not in (*sys.path, str(config_dir()))]
     with user_errors():
-        given, from_files = given_keys(job.overrides.task), keys_from_files()
+        check_groups(job.overrides.task, config_folders())
+        given = Given(given_keys(job.overrides.task), keys_from_files())
         if not isinstance(config.task, str) or config.task not in _TASKS:
             raise ValueError(f"task={config.task} does not exist. The tasks are: {', '.join(_TASKS)}.")
         check_paths(config)
@@ -67,10 +69,10 @@ def _run_job(config: DictConfig) -> None:
         output_dir = _output_dir(config)
         config.output_dir = str(output_dir).replace("${", r"\${")
         settings: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        check_keys(settings, given)
+        check_keys(settings, given.typed)
         follow_launcher(settings["trainer"])
         check_types(settings)
-        check_fit(settings, {key: source for key, source in from_files.items() if key not in given})
+        check_fit(settings, given)
     arguments = _arguments_to_repeat(output_dir)
     if job.mode == RunMode.MULTIRUN:
         # Lightning starts ranks by repeating the command line, and a process can lead only one set of them. So each
@@ -79,11 +81,11 @@ def _run_job(config: DictConfig) -> None:
             raise SystemExit(f"lightning-ddpx: job {job.job.num} failed with status {status}, so the sweep stops.")
     else:
         sys.argv[1:] = arguments
-        if (unused := unused_by_task(config.task, given)) and os.environ.get("LOCAL_RANK", "0") == "0":
+        if (unused := unused_by_task(config.task, given.typed)) and os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"Not used by task={config.task}: {', '.join(unused)}", flush=True)
         with run_errors():
-            # A resume asks what was typed. The other tasks ask what was chosen at all, to hold it to the checkpoint.
-            _TASKS[config.task](settings, given if config.task == "pretrain" else given | from_files.keys())
+            # Imported only now, since scikit-learn takes a second to load, and pre-training does without.
+            get_method(f"lightning_ddpx.cli.{config.task}.{config.task}")(settings, given)
 
 
 def _output_dir(config: DictConfig) -> Path:

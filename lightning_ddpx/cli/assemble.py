@@ -14,10 +14,13 @@ from lightning_ddpx.cli.callbacks import Curves, RunFacts, SeedEachBatch, StepBa
 from lightning_ddpx.cli.checkpoints import LastCheckpoint, StandAlone
 from lightning_ddpx.cli.divergence import StopOnDivergence
 from lightning_ddpx.cli.inputs import data_root
+from lightning_ddpx.cli.outputs import FINETUNING_STATE
+from lightning_ddpx.cli.overrides import WINDOW_ONLY
 from lightning_ddpx.cli.settings import bind, build
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.module import needs_total_steps
+from lightning_ddpx.trainer.bookmarks import KeepBookmark
 from lightning_ddpx.trainer.private.checking import check_lightning
 from lightning_ddpx.trainer.private.versions import known_trainer_arguments
 from lightning_ddpx.trainer.profiler import StepProfiler
@@ -69,9 +72,9 @@ def build_trainer(settings: dict[str, Any], training: bool = True) -> Trainer:
     return trainer
 
 
-def build_data(settings: dict[str, Any]) -> MEDSDataModule:
-    node = {name: value for name, value in settings["data"].items() if name != "labels"}
-    return build("data", node, root=data_root(settings))
+def build_data(settings: dict[str, Any], **objects: Any) -> MEDSDataModule:
+    node = {name: value for name, value in settings["data"].items() if name not in WINDOW_ONLY}
+    return build("data", node, root=data_root(settings), **objects)
 
 
 def build_model(settings: dict[str, Any], data: MEDSDataModule) -> LightningModule:
@@ -97,9 +100,8 @@ def build_model(settings: dict[str, Any], data: MEDSDataModule) -> LightningModu
     return build("model", node, **given)
 
 
-def check_schedule(settings: dict[str, Any], trainer: Trainer, data: MEDSDataModule) -> None:
-    """Try what Lightning would otherwise first try inside the ranks."""
-    batches, limit = len(data.train_dataloader()), trainer.limit_train_batches
+def check_limits(trainer: Trainer, batches: int, tuning_batches: int) -> None:
+    limit = trainer.limit_train_batches
     batches = min(batches, limit) if isinstance(limit, int) else math.floor(batches * limit)
     if limit and not batches:
         raise ValueError(f"trainer.limit_train_batches={limit} leaves no batch.")
@@ -109,9 +111,13 @@ def check_schedule(settings: dict[str, Any], trainer: Trainer, data: MEDSDataMod
             f"trainer.val_check_interval={interval} is more than the {batches} batches of an epoch. "
             "To count across epochs, add trainer.check_val_every_n_epoch=null."
         )
-    if (limit := trainer.limit_val_batches) and len(data.val_dataloader()) * limit < 1:
+    if (limit := trainer.limit_val_batches) and tuning_batches * limit < 1:
         raise ValueError(f"trainer.limit_val_batches={limit} leaves no batch.")
 
+
+def check_schedule(settings: dict[str, Any], trainer: Trainer, data: MEDSDataModule) -> None:
+    """Try what Lightning would otherwise first try inside the ranks."""
+    check_limits(trainer, len(data.train_dataloader()), len(data.val_dataloader()))
     model = settings["model"]
     if model.get("optimizer") is None:
         return
@@ -137,7 +143,11 @@ def _callbacks(settings: dict[str, Any], training: bool) -> list[Callback]:
     callbacks.append(RunFacts(output_dir / FACTS))
     if not training:
         return callbacks
-    callbacks += [SeedEachBatch(settings["seed"]), StandAlone(settings), Curves(output_dir / CURVES)]
+    callbacks.append(SeedEachBatch(settings["seed"]))
+    if settings["task"] == "finetune":
+        callbacks, checkpoint = [KeepBookmark(), *callbacks], Path(FINETUNING_STATE)
+    else:
+        callbacks, checkpoint = [*callbacks, StandAlone(settings), Curves(output_dir / CURVES)], CHECKPOINT
     callbacks.append(StopOnDivergence(settings["checkpoint_every_n_steps"]))
     if settings["profile"]:
         callbacks.append(StepProfiler())
@@ -146,5 +156,5 @@ def _callbacks(settings: dict[str, Any], training: bool) -> list[Callback]:
     if node["enable_progress_bar"] is not False and not any(isinstance(item, ProgressBar) for item in callbacks):
         callbacks.append(StepBar())
     if node["enable_checkpointing"] is not False and not node["fast_dev_run"]:
-        callbacks.append(LastCheckpoint(output_dir / CHECKPOINT, settings["checkpoint_every_n_steps"]))
+        callbacks.append(LastCheckpoint(output_dir / checkpoint, settings["checkpoint_every_n_steps"]))
     return callbacks

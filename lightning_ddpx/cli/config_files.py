@@ -38,14 +38,21 @@ def leaves(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{name}", value
 
 
+def keys_in(path: Path, group: str) -> Iterator[str]:
+    """Those that the file itself sets."""
+    content: Any = OmegaConf.to_container(OmegaConf.load(path))
+    content.pop("defaults", None)
+    is_global = not group or "@package _global_" in path.read_text()
+    yield from dict(leaves(content, "" if is_global else f"{group.replace('/', '.')}."))
+
+
 def _keys(group: str, name: str) -> Iterator[str]:
     paths = (folder / group / f"{name.removesuffix('.yaml')}.yaml" for folder in config_folders())
     path = next(filter(Path.is_file, paths), None)
     if path is None or (path.is_relative_to(config_dir()) and group != "experiment"):
         return
-    content: Any = OmegaConf.to_container(OmegaConf.load(path))
-    for base in content.pop("defaults", []):
+    content: Any = OmegaConf.load(path)
+    for base in content.get("defaults", []):
         if isinstance(base, str) and base != "_self_":
             yield from _keys(group, base)
-    is_global = not group or "@package _global_" in path.read_text()
-    yield from dict(leaves(content, "" if is_global else f"{group.replace('/', '.')}."))
+    yield from keys_in(path, group)

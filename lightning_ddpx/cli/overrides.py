@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -10,12 +11,15 @@ from hydra.utils import get_object
 from omegaconf import DictConfig, OmegaConf
 
 from lightning_ddpx.cli.config_files import leaves
+from lightning_ddpx.cli.hints import nearest
 
 _KEYS = (
-    "task seed output_dir ckpt_path resume checkpoint_every_n_steps profile "
-    "probe data model loss strategy trainer logger"
+    "task seed output_dir ckpt_path init_from resume checkpoint_every_n_steps profile "
+    "probe finetune predict data model loss strategy trainer logger"
 )
-_PATHS = ("data.root", "data.labels", "data.cache_dir", "ckpt_path", "output_dir", "logger.save_dir")
+_PATHS = ("data.root", "data.labels", "data.cache_dir", "ckpt_path", "init_from", "output_dir", "logger.save_dir")
+WINDOW_ONLY = ("labels", "keep", "lookback_hours")
+"""The keys under `data` that are not the data module's."""
 # Arguments that the run fills in, and from what.
 _SUPPLIED = {
     "probe.seed": "`seed`",
@@ -25,13 +29,40 @@ _SUPPLIED = {
     "model.vocabulary_size": "the data",
     "model.encoder.vocabulary_size": "the data",
 }
-_ONLY_FOR_TRAINING = (
-    *("resume", "checkpoint_every_n_steps", "profile", "loss", "logger", "data.views", "data/views", "data.seed"),
-    *("model.optimizer", "model.scheduler", "model.dropout", "model.projection_width", "model.micro_batch_size"),
-    *("model.encoder.dropout", "model.encoder.sharded", "trainer.max_", "trainer.min_", "trainer.accumulate"),
-    *("trainer.limit_train", "trainer.limit_val", "trainer.val_", "trainer.check_val", "trainer.gradient_clip"),
+_FOR_PRETRAINING = (
+    *("init_from", "loss", "data.views", "data/views", "data.seed", "model.optimizer", "model.scheduler"),
+    *("model.projection_width", "model.micro_batch_size", "model.encoder.sharded"),
 )
-_UNUSED = {"pretrain": ("probe", "data.labels"), "embed": ("probe", *_ONLY_FOR_TRAINING), "probe": _ONLY_FOR_TRAINING}
+_FOR_TRAINING = (
+    *_FOR_PRETRAINING,
+    *("finetune", "resume", "checkpoint_every_n_steps", "profile", "logger", "model.dropout", "model.encoder.dropout"),
+    *("trainer.max_", "trainer.min_", "trainer.accumulate", "trainer.limit_train", "trainer.limit_val"),
+    *("trainer.val_", "trainer.check_val", "trainer.gradient_clip"),
+)
+_FOR_PROBING = ("probe.held_out", "probe.fractions", "probe.draws")
+_UNUSED = {
+    "pretrain": ("probe", "finetune", "predict", *(f"data.{key}" for key in WINDOW_ONLY)),
+    "embed": ("probe", "predict", *_FOR_TRAINING),
+    "probe": ("predict", *_FOR_TRAINING),
+    "finetune": ("predict", *_FOR_PROBING, *_FOR_PRETRAINING),
+    "predict": (*_FOR_PROBING, "probe.inverse_penalties", "probe.summary_codes", *_FOR_TRAINING),
+}
+
+
+@dataclass(frozen=True)
+class Given:
+    """The keys that the user has set."""
+
+    typed: set[str]
+    from_files: dict[str, str]  # and the choice that brought each
+
+    @property
+    def chosen(self) -> set[str]:
+        return self.typed | self.from_files.keys()
+
+    def source_of(self, key: str) -> str:
+        """The choice whose file has set it, or nothing if it is typed or our default."""
+        return "" if key in self.typed else self.from_files.get(key, "")
 
 
 def quote_paths(arguments: list[str]) -> list[str]:
@@ -68,20 +99,22 @@ def check_keys(settings: dict[str, Any], given: set[str]) -> None:
             "The experiment's file must begin with the line `# @package _global_`, with no byte-order mark before it."
         )
     if unknown := sorted(settings.keys() - set(_KEYS.split())):
-        raise ValueError(f"Nothing reads {', '.join(unknown)}. The keys are: {', '.join(sorted(_KEYS.split()))}.")
+        hint = nearest(unknown[0], _KEYS.split()) or f" The keys are: {', '.join(sorted(_KEYS.split()))}."
+        raise ValueError(f"Nothing reads {', '.join(unknown)}.{hint}")
     for key, source in _SUPPLIED.items():
         if any(f"{leaf}.".startswith(f"{key}.") for leaf, _ in leaves(settings)):
             raise ValueError(f"{key} would have no effect: it comes from {source}.")
     if settings["task"] != "pretrain":  # pretrain hands these to the data module, which knows its own
-        known = {"_target_", "root", "labels", "cache_dir", "batch_size", "max_events", "num_workers", "seed", "views"}
-        if unknown := sorted(settings["data"].keys() - known):
-            raise ValueError(f"Nothing in task={settings['task']} reads data.{unknown[0]}.")
+        known = {"_target_", "root", "cache_dir", "batch_size", "max_events", "num_workers", "seed", "views"}
+        if unknown := sorted(settings["data"].keys() - known - set(WINDOW_ONLY)):
+            hint = nearest(f"data.{unknown[0]}", (f"data.{key}" for key in (*known, *WINDOW_ONLY)))
+            raise ValueError(f"Nothing in task={settings['task']} reads data.{unknown[0]}.{hint}")
     for key in {"strategy", "logger"} & {key.split(".")[0] for key in given}:
         if settings["trainer"].get(key) != settings.get(key):
             raise ValueError(f"trainer.{key} replaces all of `{key}`, so the override of `{key}` would have no effect.")
 
 
-def check_fit(settings: dict[str, Any], from_files: dict[str, str]) -> None:
+def check_fit(settings: dict[str, Any], given: Given) -> None:
     """An experiment is written for one encoder and one kind of views, and its keys stay when another is chosen."""
     values = dict(leaves(settings))
     for node in ("model.encoder", "data.views", "model.optimizer", "model.scheduler", "loss"):
@@ -90,14 +123,18 @@ def check_fit(settings: dict[str, Any], from_files: dict[str, str]) -> None:
         takes = inspect.signature(get_object(target)).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
             continue
-        keys = [key for key in values if key in from_files and key.rpartition(".")[0] == node]
+        # Our files offer it to any encoder, and command lines from before it cannot know to drop it.
+        if node == "model.encoder" and "snapshots" not in takes and "model.encoder.snapshots" not in given.typed:
+            settings["model"]["encoder"].pop("snapshots", None)
+            values.pop("model.encoder.snapshots", None)
+        keys = [key for key in values if given.source_of(key) and key.rpartition(".")[0] == node]
         if foreign := [key for key in keys if not key.endswith("_") and key.rpartition(".")[2] not in takes]:
             raise ValueError(
-                f"{from_files[foreign[0]]} sets {' and '.join(foreign)}, which {target} does not take. "
+                f"{given.source_of(foreign[0])} sets {' and '.join(foreign)}, which {target} does not take. "
                 f"To do without, add {' '.join(repr(f'~{key}') for key in foreign)}."
             )
 
 
 def unused_by_task(task: str, given: set[str]) -> list[str]:
-    """These are named and not refused, so that one command line can serve all three tasks."""
+    """These are named and not refused, so that one command line can serve all tasks."""
     return sorted(key for key in given if key.startswith(_UNUSED[task]))

@@ -18,38 +18,51 @@ from lightning_ddpx.cli.assemble import (
 )
 from lightning_ddpx.cli.divergence import diverged_at
 from lightning_ddpx.cli.exits import exit_if_terminated, exit_together, user_errors
-from lightning_ddpx.cli.inputs import begin_output, list_outputs, seed
+from lightning_ddpx.cli.inputs import as_path, begin_output, data_root, list_outputs, seed
+from lightning_ddpx.cli.outputs import RESULTS
+from lightning_ddpx.cli.overrides import Given
+from lightning_ddpx.cli.reports import print_warnings
 from lightning_ddpx.cli.restarts import find_checkpoint
-from lightning_ddpx.cli.resume import check_changes, check_resumable
+from lightning_ddpx.cli.resume import check_changes, check_resumable, follow_checkpoint
 from lightning_ddpx.meds import MEDSDataModule
-from lightning_ddpx.meds.checkpoint import read_checkpoint
+from lightning_ddpx.meds.cache import open_store
+from lightning_ddpx.meds.checkpoint import read_checkpoint, saved_vocabulary
+from lightning_ddpx.meds.provenance import stages_of
+from lightning_ddpx.meds.transfer import take_weights, vocabulary_for
 from lightning_ddpx.run.atomic import write_text
 from lightning_ddpx.trainer.private.versions import loading_options
 
 SUMMARY = "summary.json"
-_FROM_CHECKPOINT = ("embeddings.parquet", "probe.json", "probe.png", "predictions")
+_FROM_CHECKPOINT = [name for names in RESULTS.values() for name in names]
 # summary.json has the rest.
 _SHOWN = ("val_loss", "val_recall_at_1", "val_recall_at_10", "val_mrr", "val_alignment", "val_uniformity")
 
 
-def pretrain(settings: dict[str, Any], given: set[str]) -> None:
+def pretrain(settings: dict[str, Any], given: Given) -> None:
     output_dir = Path(settings["output_dir"])
     with user_errors():
         ckpt_path = find_checkpoint(settings)
         settings["ckpt_path"] = ckpt_path and str(ckpt_path)
         seed(settings["seed"])
         checkpoint = read_checkpoint(ckpt_path) if ckpt_path else None
+        if checkpoint:
+            follow_checkpoint(settings, checkpoint, given)
         trainer = build_trainer(settings)
-        data = build_data(settings)
-        model = build_model(settings, data)
+        if settings.get("init_from") is None:
+            data, origin = build_data(settings), ""
+            model = build_model(settings, data)
+        else:
+            data, model, origin = _from_other_run(settings, given)
         check_schedule(settings, trainer, data)
         changes = ""
         if checkpoint:
             check_resumable(checkpoint, settings, trainer, model, data)
-            changes = check_changes(checkpoint["meds"]["config"], settings, given)
+            changes = check_changes(checkpoint["meds"]["config"], settings, given.typed)
         del checkpoint
         if trainer.is_global_zero:
             _begin_output(output_dir, settings, ckpt_path, changes)
+            if origin and not ckpt_path:
+                print(origin, flush=True)
     data.setup("fit")  # says what was read; left to spawned ranks, it would do so at every launch
 
     # A restart is a part of one run, whose `before` is the untrained model's.
@@ -70,8 +83,34 @@ def pretrain(settings: dict[str, Any], given: set[str]) -> None:
         facts = json.loads((output_dir / FACTS).read_text())
         (output_dir / FACTS).unlink()
         summary = {**facts, "val_loss": None, **_finite(after), "before": _finite(before), "data": data.counts}
+        summary["warnings"] = data.warnings
         write_text(output_dir / SUMMARY, json.dumps(summary, indent=2) + "\n")
-        _print_report(before, after, output_dir)
+        _print_report(before, after)
+        print_warnings(data.warnings)
+        list_outputs(output_dir, CHECKPOINT, SUMMARY, CURVES, "config.yaml", "logs", "synthetic_meds")
+
+
+def _from_other_run(settings: dict[str, Any], given: Given) -> tuple[MEDSDataModule, LightningModule, str]:
+    """The data and the model of a run with `init_from`, and what to say of them."""
+    path = settings["init_from"] = str(as_path(settings["init_from"]))
+    if Path(path) == Path(settings["output_dir"], CHECKPOINT):
+        raise ValueError(f"This run would replace its own init_from, {path}. Give another output_dir.")
+    source = read_checkpoint(path)
+    follow_checkpoint(settings, source, given)
+    cohorts = open_store(data_root(settings), settings["data"]["cache_dir"]).fit_vocabulary()
+    data = build_data(settings, vocabulary=vocabulary_for(source, cohorts))
+    data.seen[:0] = stages_of(source["meds"])
+    model = build_model(settings, data)
+    try:
+        fresh = take_weights(model, source)
+    except ValueError as error:
+        raise ValueError(f"init_from={path}: {error}") from error
+    known = saved_vocabulary(source).codes
+    origin = (
+        f"Starting from the weights of {path}. It knows {len(set(known) & set(cohorts.codes)):,} of this cohort's "
+        f"{len(cohorts.codes):,} codes, and {len(data.vocabulary.codes) - len(known):,} are added"
+    )
+    return data, model, origin + (f". These start afresh: {', '.join(fresh)}" if fresh else "")
 
 
 def _begin_output(output_dir: Path, settings: dict[str, Any], ckpt_path: Path | None, changes: str) -> None:
@@ -103,10 +142,9 @@ def _finite(scores: dict[str, float]) -> dict[str, float | None]:
     return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
-def _print_report(before: dict[str, float], after: dict[str, float], output_dir: Path) -> None:
+def _print_report(before: dict[str, float], after: dict[str, float]) -> None:
     if after:
         print(f"\n{'tuning split':<18}{'before':>10}{'after':>10}")
     for name in _SHOWN:
         if name in after:
             print(f"{name:<18}{before.get(name, math.nan):>10.4f}{after[name]:>10.4f}")
-    list_outputs(output_dir, CHECKPOINT, SUMMARY, CURVES, "config.yaml", "logs", "synthetic_meds")

@@ -27,9 +27,13 @@ def find_checkpoint(settings: dict[str, Any]) -> Path | None:
             f"resume=auto goes on from {last}, which contradicts ckpt_path={given}. "
             "To start from that file, copy it there and leave ckpt_path out."
         )
+    require_checkpointing(settings)
+    return last if last.exists() else None
+
+
+def require_checkpointing(settings: dict[str, Any]) -> None:
     if settings["trainer"]["enable_checkpointing"] is False or settings["trainer"]["barebones"]:
         raise ValueError("resume=auto needs checkpoints, which the trainer's settings switch off.")
-    return last if last.exists() else None
 
 
 def follow_launcher(trainer: dict[str, Any]) -> None:

@@ -5,13 +5,14 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from lightning_ddpx.cli.config_files import leaves
+from lightning_ddpx.cli.overrides import Given
 from lightning_ddpx.meds import MEDSDataModule
-from lightning_ddpx.meds.checkpoint import check_vocabulary
+from lightning_ddpx.meds.checkpoint import check_vocabulary, saved_vocabulary
 
 # These shape neither the weights nor the optimizer's state, so a new value does take effect.
 FREE = ("model.dropout", "model.encoder.dropout", "model.encoder.sharded", "model.micro_batch_size")
 # The checkpoint's learning rate and temperature would overwrite new ones, and other views would make another run.
-_FIXED = ("model.", "loss.", "seed", "data.seed", "data.views.", "data.max_events")
+_FIXED = ("model.", "loss.", "seed", "data.seed", "data.views.", "data.max_events", "init_from")
 # These change the result too, but for good reasons. Typing one key of a group shows that its change is meant.
 _ON_REQUEST = (
     ("trainer.max_epochs", "trainer.max_steps"),
@@ -23,8 +24,20 @@ _ON_REQUEST = (
     ("trainer.precision",),
 )
 # These follow from other keys, or play no part in pre-training.
-_UNSAID = ("ckpt_path", "resume", "output_dir", "probe.", "data.labels", "logger.save_dir")
-_UNSAID_OF_TRAINER = ("trainer.default_root_dir", "trainer.logger", "trainer.strategy.")
+_UNSAID = ("ckpt_path", "resume", "output_dir", "logger.save_dir")
+_UNSAID_OF_OTHERS = (
+    *("probe.", "finetune.", "predict.", "data.labels", "data.keep", "data.lookback_hours"),
+    *("trainer.default_root_dir", "trainer.logger", "trainer.strategy."),
+)
+
+
+def follow_checkpoint(settings: dict[str, Any], checkpoint: dict[str, Any], given: Given) -> None:
+    """An experiment has gained `snapshots` since the first release, whose checkpoints must still open under it."""
+    saved = checkpoint["meds"]
+    encoder = saved["config"].get("model", {}).get("encoder") or saved["encoder"]["arguments"]
+    node = settings["model"].get("encoder") or {}
+    if node.get("snapshots") and not encoder.get("snapshots") and "model.encoder.snapshots" not in given.typed:
+        node["snapshots"] = None
 
 
 def check_resumable(
@@ -33,6 +46,7 @@ def check_resumable(
     if "optimizer_states" not in checkpoint:
         raise ValueError(f"{settings['ckpt_path']} holds only weights, so it cannot be resumed.")
     check_vocabulary(checkpoint, data.vocabulary)
+    data.match_age(saved_vocabulary(checkpoint).has_age)
     if position := checkpoint.get(type(data).__qualname__):
         data.load_state_dict(position)
     if trainer.max_epochs is not None and 0 <= trainer.max_epochs < (position or checkpoint)["epoch"]:
@@ -49,13 +63,17 @@ def check_changes(saved: dict[str, Any], settings: dict[str, Any], given: set[st
             f"A resumed run keeps its model, loss, seed and views. The checkpoint has {', '.join(fixed)}. "
             "Repeat the overrides of its run."
         )
-    unasked = [changes[key] for keys in _ON_REQUEST if given.isdisjoint(keys) for key in keys if key in changes]
+    refuse_unasked(changes, given)
+    return ", ".join(text for key, text in changes.items() if not key.startswith(_UNSAID + _UNSAID_OF_OTHERS))
+
+
+def refuse_unasked(changes: dict[str, str], typed: set[str]) -> None:
+    unasked = [changes[key] for keys in _ON_REQUEST if typed.isdisjoint(keys) for key in keys if key in changes]
     if unasked:
         raise ValueError(
             f"The checkpoint has {', '.join(unasked)}, which changes the result. "
             "Give the value that you mean on the command line."
         )
-    return ", ".join(text for key, text in changes.items() if not key.startswith(_UNSAID + _UNSAID_OF_TRAINER))
 
 
 def differences(saved: dict[str, Any], settings: dict[str, Any]) -> dict[str, str]:

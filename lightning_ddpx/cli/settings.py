@@ -3,13 +3,14 @@
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from types import UnionType
-from typing import Any
+from typing import Any, TypeVar
 
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from lightning_ddpx.cli.exits import FAULTS
 
+Section = TypeVar("Section")
 _FILLED_IF_NULL = ("data.root", "model.scheduler.total_steps")
 
 
@@ -25,6 +26,13 @@ def build(key: str, node: Any, **objects: Any) -> Any:
         if node["_target_"].startswith(("lightning_ddpx.", "lightning.", "torch.")):
             raise ValueError(f"{key}: {error}") from error
         raise ValueError(f"{key}: {type(error).__name__}: {error} (HYDRA_FULL_ERROR=1 shows the traceback)") from error
+
+
+def build_section(settings: dict[str, Any], key: str, kind: type[Section], **objects: Any) -> Section:
+    """The dataclass that holds the settings under `key`."""
+    node = {"_target_": f"{kind.__module__}.{kind.__name__}", **settings[key]}
+    check_types(node, f"{key}.")
+    return build(key, node, **objects)
 
 
 def bind(key: str, node: dict[str, Any]) -> Callable[..., Any]:

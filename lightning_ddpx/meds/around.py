@@ -11,6 +11,8 @@ from lightning_ddpx.meds.cohort import Record
 from lightning_ddpx.meds.views import MICROSECONDS_PER_HOUR, Views
 from lightning_ddpx.meds.vocabulary import Vocabulary
 
+_SHOWN_CODES = 10
+
 
 class AroundCode(Views):
     """The window up to and including an index event, and the window after it, as in event-based contrastive learning.
@@ -46,13 +48,29 @@ class AroundCode(Views):
             math.ceil((hours or 1e8) * MICROSECONDS_PER_HOUR) for hours in (before_hours, after_hours)
         )
         self._is_index = np.zeros(0, bool)
+        self._matched: list[str] = []
+        self._exact_hint = ""
 
     def for_vocabulary(self, vocabulary: Vocabulary) -> "AroundCode":
         bound = copy.copy(self)
         bound._is_index = np.array([False, *(bool(self.code.match(code)) for code in vocabulary.codes)])
-        if not bound._is_index.any():
-            raise ValueError(f"code={self.code.pattern!r} matches the start of no code of the train split.")
+        bound._matched = [code for code, matches in zip(vocabulary.codes, bound._is_index[1:], strict=True) if matches]
+        if (pattern := self.code.pattern) in vocabulary.codes and bound._matched != [pattern]:
+            exact = re.sub(r"[.$*+?{}|()\[]", r"[\g<0>]", pattern)  # brackets pass through a shell and Hydra
+            bound._exact_hint = f" It is read as a regular expression. For that one code, write '{exact}$'."
+        if not bound._matched:
+            raise ValueError(f"code={pattern!r} matches the start of no code of the train split.{bound._exact_hint}")
         return bound
+
+    def warnings(self) -> list[str]:
+        if self._matched == [self.code.pattern]:
+            return []
+        shown = ", ".join(map(repr, self._matched[:_SHOWN_CODES]))
+        more = ", ..." if len(self._matched) > _SHOWN_CODES else ""
+        return [
+            f"The index pattern {self.code.pattern!r} matches {len(self._matched):,} of the codes: {shown}{more}."
+            + self._exact_hint
+        ]
 
     def count_pairs(self, record: Record) -> int:
         return min(len(self._index_times(record)), self.max_pairs)
@@ -68,4 +86,6 @@ class AroundCode(Views):
     def _index_times(self, record: Record) -> np.ndarray:
         time, code = record.time[record.static_count :], record.code[record.static_count :]
         times = np.unique(time[self._is_index[code] & (time < time[-1:])])
+        if self._is_index[record.age_code] and record.birth is not None and (record.birth < time[-1:]).any():
+            times = np.union1d(times, [record.birth])
         return times[time[time.searchsorted(times, side="right")] <= times + self._after]

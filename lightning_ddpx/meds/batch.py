@@ -1,7 +1,7 @@
 """What an encoder is given."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,19 +23,34 @@ class EventBatch:
     time_delta_days: Tensor  # since the view's previous timed event; 0 for the first, and if static
     days_to_end: Tensor  # until the end of the view's window; 0 if static
     static_mask: Tensor  # True for events without a time
+    age_mask: Tensor | None = None  # True for the static event whose value is the age at the window's end
 
     def pin_memory(self) -> "EventBatch":
         """A `DataLoader` calls this, since it does not look into dataclasses."""
-        return replace(self, **{field.name: getattr(self, field.name).pin_memory() for field in fields(self)})
+        return replace(self, **{name: field.pin_memory() for name, field in vars(self).items() if field is not None})
+
+
+def with_age(embedding: Tensor, events: EventBatch) -> Tensor:
+    """The embedding with the age as its first number. Left to training, age is lost among hundreds of events."""
+    if events.age_mask is None:
+        return embedding
+    age = (events.numeric_value * events.age_mask).sum(dim=1, keepdim=True).to(embedding.dtype)
+    first = torch.where(events.age_mask.any(dim=1, keepdim=True), age, embedding[:, :1])
+    return torch.cat([first, embedding[:, 1:]], dim=1)
 
 
 def collate(views: Sequence[View]) -> EventBatch:
-    shape = (len(views), max([1, *(len(view.rows) for view in views)]))
+    shape = (len(views), max([1, *(len(view.rows) + bool(view.record.age_code) for view in views)]))
     code = np.zeros(shape, np.int64)
     value = np.full(shape, np.nan, np.float32)
     time = np.full(shape, STATIC, np.int64)
+    is_age = np.zeros(shape, bool)
     for i, view in enumerate(views):
-        place = (i, slice(len(view.rows)))
+        start = int(view.record.age_code > 0)
+        if start:  # always there, and without a value if the age is unknown or hidden
+            code[i, 0], is_age[i, 0] = view.record.age_code, True
+            value[i, 0] = view.record.age(view.end) if view.shows_age else np.nan
+        place = (i, slice(start, start + len(view.rows)))
         code[place] = view.record.code[view.rows]
         value[place] = view.record.value[view.rows]
         time[place] = view.record.time[view.rows]
@@ -53,4 +68,5 @@ def collate(views: Sequence[View]) -> EventBatch:
         time_delta_days=torch.from_numpy((delta / _MICROSECONDS_PER_DAY).astype(np.float32)),
         days_to_end=torch.from_numpy((to_end / _MICROSECONDS_PER_DAY).astype(np.float32)),
         static_mask=torch.from_numpy(~timed & (code != 0)),
+        age_mask=torch.from_numpy(is_age),
     )

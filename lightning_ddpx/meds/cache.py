@@ -14,10 +14,10 @@ from filelock import FileLock
 from lightning_ddpx.meds.prepare import COLUMNS, prepare
 from lightning_ddpx.meds.reader import find_shards, find_splits_file
 from lightning_ddpx.meds.subjects import SPLITS
-from lightning_ddpx.meds.vocabulary import Vocabulary
+from lightning_ddpx.meds.vocabulary import BIRTH, Vocabulary, mark
 from lightning_ddpx.run.atomic import flush
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Raise it whenever `prepare` would write anything else for the same files."""
 
 
@@ -27,8 +27,10 @@ class EventStore:
     Attributes:
         time, code, value: One entry an event. `code` indexes `codes`, and `value` is NaN where there is none.
         subject_ids, offsets: Subject `i` has the events from `offsets[i]` to `offsets[i + 1]`.
+        digests: Of `time`, `code` and `value`, so that two stores are told apart without reading them.
         counts: [split, code] events, with a last row for the subjects in no split.
         clocks: Each kind of time in the shards (see `reader.clock_of`), and a shard that has it.
+        text_values: How many events had a `text_value`, which is not kept.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -37,6 +39,8 @@ class EventStore:
         self.codes, self.split_source, self.notes = facts["codes"], facts["split_source"], facts["notes"]
         self.clocks: dict[str, str] = facts["clocks"]
         self.has_values: bool = facts["has_values"]
+        self.digests: list[str] = facts["digests"]
+        self.text_values: int = facts["text_values"]
         with np.load(folder / "index.npz") as index:
             self.subject_ids, self.offsets, self.counts = index["ids"], index["offsets"], index["counts"]
             self._split, self._mean, self._std = index["split"], index["mean"], index["std"]
@@ -67,7 +71,8 @@ class EventStore:
         """The codes of the train split, with the statistics of its values."""
         if not len(known := np.flatnonzero(self.counts[0])):
             raise ValueError(f"The train split is empty: no subject with events is put in it by {self.split_source}.")
-        return Vocabulary([self.codes[i] for i in known], self._mean[known], self._std[known])
+        codes = [self.codes[i] for i in known]
+        return Vocabulary(codes, self._mean[known], self._std[known], has_age=bool(mark(codes, BIRTH).any()))
 
 
 def cache_folder(cache_dir: str | os.PathLike[str] | None) -> Path:

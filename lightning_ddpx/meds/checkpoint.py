@@ -13,8 +13,8 @@ from lightning_ddpx.meds.pooled import PooledEncoder
 from lightning_ddpx.meds.transformer import TripletTransformer
 from lightning_ddpx.meds.vocabulary import Vocabulary, describe_difference
 
-FORMAT_VERSION = 1
-"""Of `checkpoint["meds"]`. Keys may be added without raising it."""
+FORMAT_VERSION = 2
+"""Of `checkpoint["meds"]`. Keys may be added without raising it, unless a reader that ignores them would go wrong."""
 
 _ENCODERS: dict[str, type[nn.Module]] = {"pooled": PooledEncoder, "transformer": TripletTransformer}
 
@@ -31,27 +31,36 @@ def load_encoder(path: str | os.PathLike[str], encoder: nn.Module | None = None)
     return encoder.eval(), saved_vocabulary(checkpoint)
 
 
-def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_plain_data(path: str | os.PathLike[str]) -> Any:
     if not (path := Path(path).expanduser()).is_file():
         raise FileNotFoundError(f"Cannot open the checkpoint: there is no file {path}.")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, OSError, ValueError) as error:
         raise ValueError(f"{path} is damaged, unreadable, or not a checkpoint of plain data.") from error
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    checkpoint = read_plain_data(path)
+    if isinstance(checkpoint, dict) and "finetuning" in checkpoint:
+        raise ValueError(f"{path} is the state of a fine-tuning run, for resume=auto. Its model is in best.ckpt.")
     if not isinstance(checkpoint, dict) or not {"meds", "state_dict"} <= checkpoint.keys():
         raise ValueError(f"{path} is not a checkpoint of MEDS pre-training.")
     saved_vocabulary(checkpoint)
     return checkpoint
 
 
-def describe_run(module: nn.Module, vocabulary: Vocabulary, data: object, config: Mapping[str, Any]) -> dict[str, Any]:
+def describe_run(module: object, vocabulary: Vocabulary, data: object, config: Mapping[str, Any]) -> dict[str, Any]:
     """The entry `checkpoint["meds"]`."""
+    encoder = describe_encoder(getattr(module, "encoder", None))
     return {
-        "format_version": FORMAT_VERSION,
+        # The lowest that is read correctly, so that earlier releases open what they can.
+        "format_version": FORMAT_VERSION if vocabulary.has_age or "snapshots" in encoder["arguments"] else 1,
         "vocabulary": vocabulary.state_dict(),
-        "encoder": _describe_encoder(getattr(module, "encoder", None)),
+        "encoder": encoder,
         "max_events": getattr(data, "max_events", None),
         "train_digest": getattr(data, "train_digest", None),
+        "seen": getattr(data, "seen", None),
         "config": config,
     }
 
@@ -71,7 +80,8 @@ def check_vocabulary(checkpoint: Mapping[str, Any], vocabulary: Vocabulary) -> N
     if difference := describe_difference(saved_vocabulary(checkpoint), vocabulary):
         raise ValueError(
             f"The checkpoint was trained with another vocabulary: {difference}. "
-            "Use the data and the train split that it was trained on."
+            "Use the data and the train split that it was trained on. To begin a new run from its weights, the "
+            "command line has init_from."
         )
 
 
@@ -79,7 +89,7 @@ def has_built_in_encoder(checkpoint: Mapping[str, Any]) -> bool:
     return checkpoint["meds"]["encoder"]["kind"] in _ENCODERS
 
 
-def new_encoder(checkpoint: Mapping[str, Any]) -> nn.Module:
+def new_encoder(checkpoint: Mapping[str, Any], **changes: Any) -> nn.Module:
     """An untrained encoder of the checkpoint's kind and shape. Its tables are whole, however they were trained."""
     saved = checkpoint["meds"]["encoder"]
     if not has_built_in_encoder(checkpoint):
@@ -87,7 +97,7 @@ def new_encoder(checkpoint: Mapping[str, Any]) -> nn.Module:
             f"The checkpoint's encoder is {saved['kind']}, which is not built in, and nothing is imported because a "
             "file names it. Build one and pass it: load_encoder(path, encoder)."
         )
-    return _ENCODERS[saved["kind"]](len(saved_vocabulary(checkpoint)), **saved["arguments"])
+    return _ENCODERS[saved["kind"]](len(saved_vocabulary(checkpoint)), **saved["arguments"] | changes)
 
 
 def load_weights(encoder: nn.Module, checkpoint: Mapping[str, Any]) -> None:
@@ -102,7 +112,7 @@ def load_weights(encoder: nn.Module, checkpoint: Mapping[str, Any]) -> None:
         raise ValueError(f"The weights of the checkpoint's `encoder` do not fit. {cause}") from error
 
 
-def _describe_encoder(encoder: Any) -> dict[str, Any]:
+def describe_encoder(encoder: Any) -> dict[str, Any]:
     """Read from the module itself, so that it holds for a run without a config too."""
     kind = next((name for name, known in _ENCODERS.items() if type(encoder) is known), None)
     if kind is None:
@@ -111,6 +121,7 @@ def _describe_encoder(encoder: Any) -> dict[str, Any]:
     arguments: dict[str, Any] = {"width": int(encoder.width), "dropout": float(dropout)}
     if kind == "pooled":
         arguments["decay_hours"] = encoder.decay_hours and float(encoder.decay_hours)
+        arguments |= {"snapshots": int(encoder.snapshots)} if encoder.snapshots else {}
     else:
         arguments |= {"layers": len(encoder.layers), "heads": int(encoder.layers[0].self_attn.num_heads)}
     return {"kind": kind, "arguments": arguments}

@@ -3,16 +3,17 @@
 import os
 from typing import Any
 
-import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DataLoader
 
-from lightning_ddpx.meds.cache import EventStore, open_store
+from lightning_ddpx.meds.audit import check_events
+from lightning_ddpx.meds.cache import open_store
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.cohort import Cohort
-from lightning_ddpx.meds.pairs import GlobalBatchSampler, PairDataset
+from lightning_ddpx.meds.pairs import PairDataset, global_batch_loader
 from lightning_ddpx.meds.position import OlderPosition
+from lightning_ddpx.meds.provenance import PRETRAINING, stage_on
 from lightning_ddpx.meds.subjects import SPLITS
 from lightning_ddpx.meds.views import RandomCut, Views
 from lightning_ddpx.meds.vocabulary import Vocabulary
@@ -40,6 +41,8 @@ class MEDSDataModule(LightningDataModule):
         counts: For each split, its `subjects`, `pairs` and `events`, and how many were left out as `too_short` to pair
             and as `unknown_code_events`.
         train_digest: Stands for the set of train subjects in checkpoints.
+        seen: Checkpoints' record of the subjects that each stage of training saw, this one last.
+        warnings: What may be wrong with the folder or the views, a line each.
     """
 
     def __init__(
@@ -62,11 +65,18 @@ class MEDSDataModule(LightningDataModule):
         self.batch_size, self.max_events, self.seed, self.num_workers = batch_size, max_events, seed, num_workers
         self.counts: dict[str, dict[str, int]] = {}
         self._pairs: dict[str, PairDataset] = {}
-        self._unsaid: list[str] = []
-        store = open_store(root, cache_dir)
-        self.train_digest = store.train_digest()
-        self.vocabulary = store.fit_vocabulary() if vocabulary is None else vocabulary
-        self._read(store, (views or RandomCut()).for_vocabulary(self.vocabulary))
+        self._store = open_store(root, cache_dir)
+        self.train_digest = self._store.train_digest()
+        self.seen = [stage_on(self._store, PRETRAINING)]
+        self.vocabulary = self._store.fit_vocabulary() if vocabulary is None else vocabulary
+        self._views = (views or RandomCut()).for_vocabulary(self.vocabulary)
+        self._read()
+
+    def match_age(self, has_age: bool) -> None:
+        """Read births as a trained model did. The Trainer's hooks call this when a model or a checkpoint differs."""
+        if has_age != self.vocabulary.has_age:
+            self.vocabulary = Vocabulary(self.vocabulary.codes, self.vocabulary.mean, self.vocabulary.std, has_age)
+            self._read()
 
     def setup(self, stage: str) -> None:
         if getattr(self.trainer, "overfit_batches", 0):
@@ -95,9 +105,11 @@ class MEDSDataModule(LightningDataModule):
         if self.trainer is None or (position := position_of(self.trainer)) is None:
             return {}
         epoch, step = (position.epoch + 1, 0) if position.step and position.is_last else (position.epoch, position.step)
-        return {"epoch": epoch, "step": step, "batch_size": self.batch_size}
+        age = {"has_age": True} if self.vocabulary.has_age else {}
+        return {"epoch": epoch, "step": step, "batch_size": self.batch_size, **age}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.match_age(state_dict.get("has_age", False))
         if self.trainer is not None and self.trainer.state.fn != "fit":
             return
         if state_dict["step"] and state_dict["batch_size"] != self.batch_size:
@@ -106,9 +118,9 @@ class MEDSDataModule(LightningDataModule):
                 f"so it cannot resume at batch_size={self.batch_size}."
             )
 
-    def _read(self, store: EventStore, views: Views) -> None:
-        cohort, self._split_source = Cohort(store, self.vocabulary), store.split_source
-        self._unsaid += store.notes
+    def _read(self) -> None:
+        store, views, cohort = self._store, self._views, Cohort(self._store, self.vocabulary)
+        self._unsaid: list[str] = list(store.notes)
         for split, events in zip(SPLITS, store.counts, strict=False):
             members = store.members(split)
             pairs = self._pairs[split] = PairDataset(cohort, members, views, self.max_events, self.seed)
@@ -128,33 +140,18 @@ class MEDSDataModule(LightningDataModule):
         self._require_pairs("tuning")
         first, second = self._pairs["train"].median_sizes()
         self._unsaid.append(f"The two views of a train pair have a median of {first:,} and {second:,} events")
+        subjects = {split: [(subject, None) for subject in store.members(split)] for split in SPLITS[:2]}
+        self.warnings: list[str] = [*check_events(cohort, subjects), *views.warnings()]
+        self._unsaid += [f"Warning: {warning}" for warning in self.warnings]
 
     def _require_pairs(self, split: str) -> None:
         subjects, short = self.counts[split]["subjects"], self.counts[split]["too_short"]
         if subjects - short < 2:
             raise ValueError(
-                f"By {self._split_source}, the {split} split has {subjects} subjects, of which {short} are too short "
-                f"to pair. It needs two or more that have {self._pairs[split].views.needs}."
+                f"By {self._store.split_source}, the {split} split has {subjects} subjects, of which {short} are too "
+                f"short to pair. It needs two or more that have {self._pairs[split].views.needs}."
             )
 
     def _loader(self, split: str) -> DataLoader:
-        trainer, training = self.trainer, split == "train"
-        sampler = GlobalBatchSampler(
-            len(self._pairs[split]),
-            self.batch_size,
-            rank=trainer.global_rank if trainer else 0,
-            world_size=trainer.world_size if trainer else 1,
-            seed=self.seed,
-            training=training,
-        )
-        sampler.set_epoch(trainer.current_epoch if trainer else 0)  # Lightning makes the first iterator before it does
-        return DataLoader(
-            self._pairs[split],
-            batch_size=None,
-            sampler=sampler,
-            num_workers=self.num_workers,
-            persistent_workers=self.num_workers > 0,
-            pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
-            # Without its own generator a loader draws from the global one, and would shift the dropout masks.
-            generator=torch.Generator(),
-        )
+        pairs, training = self._pairs[split], split == "train"
+        return global_batch_loader(pairs, self.trainer, self.batch_size, self.seed, self.num_workers, training)

@@ -34,9 +34,11 @@ def encode_windows(
 
 def write_embeddings(path: Path, windows: LabelWindows, embeddings: np.ndarray, facts: Mapping[str, Any]) -> None:
     column = pl.Series("embedding", embeddings).arr.to_list()
+    label = [windows.label_column] if windows.label_column else []
+    table = windows.table.select("subject_id", "prediction_time", column, *label, "split")
     stamp = {"lightning_ddpx": json.dumps({"format_version": FORMAT_VERSION, **facts})}
     with replacing(path) as file:
-        windows.table.select("subject_id", "prediction_time").with_columns(column).write_parquet(file, metadata=stamp)
+        table.write_parquet(file, metadata=stamp)
 
 
 class _Batches(Dataset[dict[str, Any]]):

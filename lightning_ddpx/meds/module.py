@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_ddpx.meds.checkpoint import check_vocabulary, describe_run
+from lightning_ddpx.meds.checkpoint import check_vocabulary, describe_run, saved_vocabulary
 from lightning_ddpx.meds.checks import check_integer
+from lightning_ddpx.meds.datamodule import MEDSDataModule
 from lightning_ddpx.meds.vocabulary import Vocabulary, describe_difference
 from lightning_ddpx.trainer.module import ContrastiveModule
 
@@ -68,6 +69,8 @@ class MEDSContrastiveModule(ContrastiveModule):
         theirs = getattr(getattr(self.trainer, "datamodule", None), "vocabulary", self.vocabulary)
         if difference := describe_difference(theirs, self.vocabulary):
             raise ValueError(f"The data module's vocabulary is not the model's: {difference}.")
+        if isinstance(data := getattr(self.trainer, "datamodule", None), MEDSDataModule):
+            data.match_age(self.vocabulary.has_age)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
@@ -77,6 +80,7 @@ class MEDSContrastiveModule(ContrastiveModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         check_vocabulary(checkpoint, self.vocabulary)
+        self.vocabulary = saved_vocabulary(checkpoint)
 
     def _group_parameters(self, parameters: Iterable[nn.Parameter]) -> Optimizer:
         learned = {id(parameter): parameter for parameter in self.loss.parameters()}

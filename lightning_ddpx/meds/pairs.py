@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, DistributedSampler
+from lightning.pytorch import Trainer
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from lightning_ddpx.meds.batch import collate
 from lightning_ddpx.meds.cohort import Cohort
@@ -95,3 +96,28 @@ class GlobalBatchSampler(DistributedSampler[list[Key]]):
     def _share(self, order: np.ndarray, epoch: int, step: int) -> list[Key]:
         batch = order[step * self.batch_size : (step + 1) * self.batch_size]
         return [(epoch, position) for position in np.array_split(batch, self.num_replicas)[self.rank].tolist()]
+
+
+def global_batch_loader(
+    batches: Any, trainer: Trainer | None, batch_size: int, seed: int, num_workers: int, training: bool
+) -> DataLoader:
+    """Of a sized data set that turns a list of keys into a batch."""
+    sampler = GlobalBatchSampler(
+        len(batches),
+        batch_size,
+        rank=trainer.global_rank if trainer else 0,
+        world_size=trainer.world_size if trainer else 1,
+        seed=seed,
+        training=training,
+    )
+    sampler.set_epoch(trainer.current_epoch if trainer else 0)  # Lightning makes the first iterator before it does
+    return DataLoader(
+        batches,
+        batch_size=None,
+        sampler=sampler,
+        num_workers=num_workers,
+        persistent_workers=num_workers > 0,
+        pin_memory=trainer is not None and trainer.strategy.root_device.type == "cuda",
+        # Without its own generator a loader draws from the global one, and would shift the dropout masks.
+        generator=torch.Generator(),
+    )

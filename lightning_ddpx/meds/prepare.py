@@ -3,6 +3,7 @@
 Rows are first dealt into bins of consecutive subjects, and train values into bins of codes. Each bin is then sorted.
 """
 
+import hashlib
 import json
 import sys
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import polars as pl
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-from lightning_ddpx.meds.reader import clock_of, has_zone, lacks_values, read_events
+from lightning_ddpx.meds.reader import clock_of, count_text_values, has_zone, lacks_values, read_events
 from lightning_ddpx.meds.subjects import SPLITS, list_subjects
 from lightning_ddpx.meds.vocabulary import winsorised_moments
 
@@ -50,6 +51,7 @@ def prepare(root: Path, shards: list[Path], folder: Path) -> None:
         final_code = np.argsort([seen[code] for code in codes]).astype(np.int32)
         counts = np.zeros((len(SPLITS) + 1, len(codes)), np.int64)
         mean, std = np.zeros(len(codes)), np.zeros(len(codes))
+        digests = {name: hashlib.sha256() for name in COLUMNS}
         for number in range(bins):
             events = _take(folder / f"events.{number}", _EVENT)
             events["code"] = final_code[events["code"]]
@@ -58,7 +60,9 @@ def prepare(root: Path, shards: list[Path], folder: Path) -> None:
             # Sorting by every column makes the arrays, and so the random views, independent of the files' order.
             table = pl.DataFrame({name: events[name].copy() for name in ("subject", *COLUMNS)}).sort(pl.all())
             for name in COLUMNS:
-                _append(folder / name, table[name].to_numpy())
+                column = table[name].to_numpy()
+                _append(folder / name, column)
+                digests[name].update(column.tobytes())
             values = _take(folder / f"values.{number}", _VALUE)
             for code, members in _groups(values["code"]):
                 mean[final_code[code]], std[final_code[code]] = winsorised_moments(values["value"][members])
@@ -67,6 +71,8 @@ def prepare(root: Path, shards: list[Path], folder: Path) -> None:
     np.savez(folder / "index.npz", ids=subject_ids, offsets=offsets, split=split, counts=counts, mean=mean, std=std)
     clocks = {clock: str(path) for path in reversed(shards) if (clock := clock_of(path, "time"))}
     facts = {"codes": codes, "split_source": source, "clocks": clocks, "has_values": has_values}
+    facts["digests"] = [digest.hexdigest() for digest in digests.values()]
+    facts["text_values"] = sum(map(count_text_values, shards))
     (folder / "facts.json").write_text(json.dumps({**facts, "notes": notes + _column_notes(shards, clocks)}))
 
 

@@ -8,6 +8,7 @@ import polars as pl
 from lightning_ddpx.meds.reader import find_splits_file, read_events, read_splits
 
 SPLITS = ("train", "tuning", "held_out")
+HASHED = "a stable hash of subject_id (80% train, 10% tuning, 10% held_out)"
 FOLDER_NAMES = {**{name: name for name in SPLITS}, "test": "held_out"}
 FOLDER_NAMES |= dict.fromkeys(("val", "valid", "validation"), "tuning")
 
@@ -34,7 +35,7 @@ def list_subjects(root: Path, shards: list[Path], rows_at_once: int) -> tuple[pl
         source = f"the folder names in {root / 'data'}"
     else:
         splits = subjects.with_columns(split=_hashed_splits(subjects["subject_id"].to_numpy()), file=pl.lit(""))
-        source = "a stable hash of subject_id (80% train, 10% tuning, 10% held_out)"
+        source = HASHED
     notes = [] if path else [f"There is no metadata/subject_splits.parquet, so the splits come from {source}"]
 
     splits = _one_each(splits)

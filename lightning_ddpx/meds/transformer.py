@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lightning_ddpx.meds.batch import EventBatch
+from lightning_ddpx.meds.batch import EventBatch, with_age
 from lightning_ddpx.meds.checks import check_fraction, check_integer
 from lightning_ddpx.meds.tables import sharded_if
 
@@ -66,4 +66,4 @@ class TripletTransformer(nn.Module):
         for layer in self.layers:
             hidden = layer(hidden, src_key_padding_mask=padding)
         present = ~padding.T[..., None]
-        return ((hidden * present).sum(dim=0) / present.sum(dim=0))[:subjects]
+        return with_age(((hidden * present).sum(dim=0) / present.sum(dim=0))[:subjects], events)

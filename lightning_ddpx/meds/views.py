@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 
 from lightning_ddpx.meds.checks import check_fraction
-from lightning_ddpx.meds.cohort import Record
+from lightning_ddpx.meds.cohort import Record, select
 from lightning_ddpx.meds.vocabulary import Vocabulary
 
 MICROSECONDS_PER_HOUR = 3_600_000_000
@@ -21,6 +21,7 @@ class View:
     record: Record
     rows: np.ndarray
     end: int
+    shows_age: bool = True
 
 
 class Views(ABC):
@@ -35,6 +36,10 @@ class Views(ABC):
     def for_vocabulary(self, vocabulary: Vocabulary) -> "Views":
         return self
 
+    def warnings(self) -> list[str]:
+        """What a user should know of how the settings met the vocabulary."""
+        return []
+
     @abstractmethod
     def count_pairs(self, record: Record) -> int:
         """How many pairs the record gives in each epoch."""
@@ -44,12 +49,13 @@ class Views(ABC):
         """For each view, a mask of the record's rows and the time that it is seen from."""
 
     def __call__(self, record: Record, rng: np.random.Generator, pair: int = 0) -> tuple[View, View]:
-        # A draw for each code of a large vocabulary would cost more than finding the record's own.
-        slot = record.code if record.code.max() < 2048 else np.unique(record.code, return_inverse=True)[1]
-        views, slots = [], int(slot.max()) + 1
+        views = []
         for side, end in self._sides(record, rng, pair):
-            rows = (side & (rng.random(slots) >= self.drop_code)[slot]).nonzero()[0]
+            rows = (side & spared_codes(record, self.drop_code, rng)).nonzero()[0]
             views.append(View(record, rows if len(rows) else side.nonzero()[0], end))
+        if record.birth is not None:  # in both views, the age would give the match away
+            blind = rng.integers(2)
+            views[blind] = replace(views[blind], shows_age=False)
         return views[0], views[1]
 
 
@@ -58,8 +64,8 @@ class RandomCut(Views):
 
     Args:
         between: The range that the cut is drawn from, uniformly.
-        unit: With "record", the range is a share of the subject's distinct times, which suits any length of record and
-            is not stretched by a birth date. With "hours", it counts from the subject's first timed event; a cut
+        unit: With "record", the range is a share of the subject's distinct times, which suits any length of record.
+            With "hours", it counts from the subject's first timed event other than its birth; a cut
             past the record's end moves back to its last time but one.
     """
 
@@ -121,11 +127,20 @@ class RandomSubsets(Views):
         return [(subset == side, int(record.time[-1])) for side in (0, 1)]
 
 
-def thin(view: View, max_events: int, rng: np.random.Generator) -> View:
-    """A random `max_events` of the view's rows. Static rows are the last to go."""
-    if len(view.rows) <= max_events:
+def spared_codes(record: Record, drop_code: float, rng: np.random.Generator) -> np.ndarray:
+    """A mask of the record's rows, from which each code is missing with the probability `drop_code`."""
+    # A draw for each code of a large vocabulary would cost more than finding the record's own.
+    slot = record.code if record.code.max(initial=0) < 2048 else np.unique(record.code, return_inverse=True)[1]
+    return (rng.random(int(slot.max(initial=0)) + 1) >= drop_code)[slot]
+
+
+def thin(view: View, max_events: int, rng: np.random.Generator, latest: bool = False) -> View:
+    """`max_events` of the view's rows: at random, or the latest. Static rows are the last to go, and the age stays."""
+    room = max_events - bool(view.record.age_code)
+    if len(view.rows) <= room:
         return view
-    priority = rng.random(len(view.rows)) - (view.rows < view.record.static_count)
-    rows, record = view.rows[np.sort(np.argpartition(priority, max_events)[:max_events])], view.record
+    order = np.linspace(1, 0, len(view.rows), endpoint=False) if latest else rng.random(len(view.rows))
+    priority = order - (view.rows < view.record.static_count)
+    rows = view.rows[np.sort(np.argpartition(priority, room)[:room])]
     # A record of its own, so that a batch does not keep the long ones alive.
-    return View(Record(record.time[rows], record.code[rows], record.value[rows]), np.arange(max_events), view.end)
+    return replace(view, record=select(view.record, rows), rows=np.arange(room))

@@ -36,8 +36,9 @@ def test_each_label_row_gets_the_encoders_output_on_any_number_of_ranks(embed, p
     # Two batches, so that one of three ranks has none.
     settings = [f"data.labels={midway.parent}", "data.batch_size=300"]
     one, three = (embed(labelled[0], *settings, f"trainer.devices={n}") for n in (1, 3))
-    assert one.columns == ["subject_id", "prediction_time", "embedding"]
-    assert one.drop("embedding").equals(pl.read_parquet(midway).drop("boolean_value").sort(pl.all()))
+    assert one.columns == ["subject_id", "prediction_time", "embedding", "boolean_value", "split"]
+    splits = pl.read_parquet(labelled[0] / "metadata/subject_splits.parquet")
+    assert one.drop("embedding").equals(pl.read_parquet(midway).join(splits, on="subject_id").sort(pl.all()))
     assert three.drop("embedding").equals(one.drop("embedding"))
 
     saved = pretrained.checkpoint
@@ -137,4 +138,4 @@ def test_all_three_tasks_on_the_mimic_demo(run):
     table = pl.read_parquet(run("task=embed", *settings).folder / "embeddings.parquet")
     assert table["subject_id"].to_list() == sorted(expected["subject_id"])
     report = json.loads((run("task=probe", *settings, "probe.fractions=[1]").folder / "probe.json").read_text())
-    assert [result["features"] for result in report["results"]] == ["pretrained", "untrained", "summaries"]
+    assert [result["features"] for result in report["results"]] == ["pretrained", "untrained", "summaries", "trees"]

@@ -135,7 +135,7 @@ def on_two_hosts(folder, *arguments):
 
 
 @pytest.mark.parametrize("settings", [[], ["model=transformer", "strategy.shard_optimizer=true"]], ids=str)
-def test_the_command_learns_embeds_and_probes_in_bfloat16(real_gpus, tmp_path, settings):
+def test_the_command_learns_embeds_probes_and_finetunes_in_bfloat16(real_gpus, tmp_path, settings):
     root, run = write_synthetic_cohort(tmp_path / "cohort", subjects=400, seed=3), Run(tmp_path / "run", "")
     common = [f"data.root={root}", f"data.cache_dir={tmp_path / 'cache'}", "trainer=gpu"]
     on_two_hosts(tmp_path, *common, *settings, "trainer.max_epochs=8", "output_dir=run")
@@ -147,6 +147,8 @@ def test_the_command_learns_embeds_and_probes_in_bfloat16(real_gpus, tmp_path, s
     alone("task=probe", "probe.fractions=[1]", "probe.resamples=50", "probe.held_out=true", "output_dir=one")
     results = json.loads((tmp_path / "one/probe.json").read_text())["results"]
     assert all(one["auroc"]["value"] > 0.6 for one in results if one["features"] == "pretrained"), results
+    on_two_hosts(tmp_path, "task=finetune", *common, "trainer.max_epochs=8", "output_dir=tuned")
+    assert json.loads((tmp_path / "tuned/finetune.json").read_text())["results"][0]["auroc"]["value"] > 0.6
     alone("task=embed", "trainer.accelerator=cpu", "trainer.precision=32-true", "output_dir=cpu")
     got, want = (pl.read_parquet(tmp_path / name / "embeddings.parquet")["embedding"] for name in ("two", "cpu"))
     got, want = torch.tensor(got.to_list()), torch.tensor(want.to_list())

@@ -7,6 +7,7 @@ from datetime import datetime, timedelta
 from multiprocessing import forkserver
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 
@@ -38,6 +39,17 @@ def write_labels(folder, rows):
     values = pl.Series([value for _, _, value in rows], dtype=pl.Boolean)
     labels.select("subject_id", prediction_time="time", boolean_value=values).write_parquet(folder / "0.parquet")
     return folder
+
+
+def add_births(root, years=lambda ids: 20 + ids * 37 % 70):
+    """In place, for a cohort whose stays begin in 2000."""
+    for shard in root.glob("data/*/*.parquet"):
+        events = pl.read_parquet(shard)
+        ids = np.unique(events["subject_id"])
+        born = np.datetime64("2000-01-01", "us") - years(ids) * np.timedelta64(8766, "h")
+        births = pl.DataFrame({"subject_id": ids, "time": born, "code": "MEDS_BIRTH"})
+        pl.concat([events, births], how="diagonal").write_parquet(shard)
+    return root
 
 
 @contextlib.contextmanager

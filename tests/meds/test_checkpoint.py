@@ -38,7 +38,11 @@ def save(encoder, data, path):
 
 @pytest.mark.parametrize(
     ("kind", "arguments"),
-    [(PooledEncoder, {"width": 12, "decay_hours": 3}), (TripletTransformer, {"width": 12, "layers": 1, "heads": 3})],
+    [
+        (PooledEncoder, {"width": 12, "decay_hours": 3}),
+        (PooledEncoder, {"width": 12, "snapshots": 3}),
+        (TripletTransformer, {"width": 12, "layers": 1, "heads": 3}),
+    ],
 )
 def test_the_file_alone_gives_back_the_encoder_and_vocabulary(data, tmp_path, kind, arguments):
     trained = kind(len(data.vocabulary), **arguments)

@@ -1,12 +1,18 @@
 import math
 import statistics
+from functools import partial
 
 import pytest
 import torch
 
 from lightning_ddpx.meds import EventBatch, MEDSDataModule, PooledEncoder, TripletTransformer, warmup_cosine
 
-each_encoder = pytest.mark.parametrize("kind", [PooledEncoder, TripletTransformer])
+ENCODERS = {
+    "pooled": PooledEncoder,
+    "snapshots": partial(PooledEncoder, snapshots=5),
+    "transformer": TripletTransformer,
+}
+each_encoder = pytest.mark.parametrize("kind", ENCODERS.values(), ids=ENCODERS)
 
 
 @pytest.fixture(scope="module")
@@ -36,6 +42,23 @@ def test_the_bag_equals_a_linear_map_of_dense_summaries(data, decay_hours):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-12)
     gradients = [torch.autograd.grad(out.square().sum(), encoder.table.weight) for out in (actual, expected)]
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-12)
+
+
+def test_snapshots_equal_a_linear_map_of_each_moments_last_values(data):
+    encoder = PooledEncoder(len(data.vocabulary), width=16, decay_hours=5.01, snapshots=4).double()
+    events = view(data, range(6))
+    events.numeric_value_mask[:, ::3] = False
+    dense = torch.zeros(4, 6, len(data.vocabulary), 2, dtype=torch.float64)
+    for moment, hours in enumerate([15.03, 10.02, 5.01, 0]):
+        for i, place in (events.code != 0).nonzero().tolist():
+            if events.static_mask[i, place] or events.days_to_end[i, place] * 24 >= hours:
+                dense[moment, i, events.code[i, place], 0] = 1
+                if events.numeric_value_mask[i, place]:
+                    dense[moment, i, events.code[i, place], 1] = events.numeric_value[i, place]
+    mapped = (dense.flatten(2) @ encoder.timeline.table.weight + encoder.timeline.bias).relu()
+    torch.testing.assert_close(
+        encoder(events)[:, 8:], torch.cat([mapped[-1], mapped.amax(dim=0)], 1), rtol=0, atol=1e-12
+    )
 
 
 @each_encoder

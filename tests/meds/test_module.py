@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_ddpx.meds import MEDSContrastiveModule, MEDSDataModule, PooledEncoder, Vocabulary, warmup_cosine
+from lightning_ddpx.meds.checkpoint import FORMAT_VERSION
 from tests.programs import output_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -111,7 +112,7 @@ def test_checkpoints_that_do_not_fit_are_refused(cohort, unbroken):
         trainer().fit(module(renamed), datamodule=MEDSDataModule(cohort))
     with pytest.raises(ValueError, match="within an epoch at batch_size=20"):
         trainer().fit(module(saved), datamodule=MEDSDataModule(cohort, batch_size=8), ckpt_path=path)
-    checkpoint["meds"]["format_version"] += 1
+    checkpoint["meds"]["format_version"] = FORMAT_VERSION + 1
     with pytest.raises(ValueError, match="format version"):
         module(saved).on_load_checkpoint(checkpoint)
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_ddpx.meds import LabelWindows, MEDSDataModule, Vocabulary
-from lightning_ddpx.meds.summaries import summarise_codes
+from lightning_ddpx.meds.supervised.summaries import summarise_codes
 from tests.meds.folders import real_folder, table, write_folder, write_labels
 
 VOCABULARY = Vocabulary(["A", "B", "STATIC"], np.zeros(3), np.array([1.0, 1.0, 0.0]))
@@ -193,3 +193,28 @@ def test_the_mimic_labels_see_what_a_join_does(task):
     )
     counts = LabelWindows(root, MEDSDataModule(root).vocabulary, root / "labels" / task).count()
     assert (counts["rows"], counts["events"]) == (labels.height, known.height)
+
+
+def test_a_look_back_keeps_the_static_events_and_the_last_hours(root, tmp_path):
+    windows = LabelWindows(
+        root, VOCABULARY, write_labels(tmp_path / "labels", [(1, 4, True), (1, 9, True)]), lookback_hours=2
+    )
+    assert events(windows)["numeric_value"].tolist() == [[0, -2, 0.5], [0, 0, 0]]
+    assert windows.count() == {"rows": 2, "empty": 0, "thinned": 0, "events": 5, "unknown_code_events": 1}
+    assert "1 rows have no event within lookback_hours=2." in windows.warnings()
+    assert summarise_codes(windows, 1)[0].tolist() == pytest.approx([1, np.log(3), -0.75, -2, 0.5, -2, 0.5])
+
+
+def test_the_latest_events_are_kept_with_the_static_ones(root, tmp_path):
+    windows = LabelWindows(
+        root, VOCABULARY, write_labels(tmp_path / "labels", [(1, 4, True)]), max_events=3, keep="latest"
+    )
+    assert events(windows)["code"].tolist() == [[3, 1, 1]] and events(windows)["numeric_value"].tolist() == [
+        [0, -2, 0.5]
+    ]
+
+
+@pytest.mark.parametrize("bad", [{"keep": "last"}, {"lookback_hours": 0}, {"lookback_hours": "2d"}])
+def test_bad_windows(root, bad):
+    with pytest.raises(ValueError, match=f"{next(iter(bad))} must be"):
+        LabelWindows(root, VOCABULARY, **bad)

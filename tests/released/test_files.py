@@ -5,9 +5,10 @@ import shutil
 import pytest
 import torch
 
+from tests.cli.conftest import command_here
 from tests.oracles import assert_same
 from tests.ranks import rank
-from tests.released import uses
+from tests.released import births, uses
 from tests.released.test_interface import RELEASES, each_release
 
 # Events reach an encoder through float32, which another CPU may round differently.
@@ -94,3 +95,10 @@ def test_the_command_resumes_within_an_epoch_with_its_callbacks_state(release, m
 @pytest.mark.parametrize("use", [uses.embed_meds, uses.load_meds_encoder])
 def test_a_meds_checkpoint_embeds_as_it_did(release, meds_folder, use):
     assert_as_released(use(meds_folder), release, use.__name__)
+
+
+@each_release
+def test_a_checkpoint_trained_with_births_embeds_and_resumes_under_its_experiment(release, tmp_path):
+    births.copy_cohort(release, tmp_path)
+    got = births.use(release / "births.ckpt", tmp_path, command_here)
+    assert_same(got, torch.load(release / "births_values.pt", weights_only=True), MEDS_TOLERANCE)

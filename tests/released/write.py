@@ -25,7 +25,7 @@ from lightning_ddpx.meds import (
 )
 from tests.cli.conftest import command_here
 from tests.ranks import Ranks, rank
-from tests.released import interface, uses
+from tests.released import births, interface, uses
 from tests.released.uses import ROWS, SGD, Towers
 
 CONFIGS = Path(lightning_ddpx.__file__).parent.parent / "configs"
@@ -158,6 +158,7 @@ def main(folder):
             write_interface(folder)
             write_configs(folder, scratch)
             write_files(folder, scratch, ranks)
+            births.write(folder, scratch / "births", command_here)
         finally:
             ranks.stop()
 

@@ -7,8 +7,9 @@ import numpy as np
 import polars as pl
 
 from lightning_ddpx.meds.cache import EventStore
+from lightning_ddpx.meds.labels.files import BOOLEAN, VALUE_TYPES, find_label_files, read_labels, read_subjects
 from lightning_ddpx.meds.prepare import STATIC
-from lightning_ddpx.meds.reader import DATES, clock_of, find_parquet, has_zone, read_labels, read_subjects
+from lightning_ddpx.meds.reader import DATES, has_zone
 from lightning_ddpx.meds.subjects import FOLDER_NAMES, SPLITS
 
 _MICROSECONDS_PER_DAY = 86_400_000_000
@@ -18,7 +19,7 @@ def list_rows(store: EventStore, labels: Path | None, splits: Sequence[str] | No
     """The rows in order, and what to say about them.
 
     The columns are `subject_id`, `prediction_time`, `boolean_value`, `split`, and `until`: the time of the last event
-    that may count, in microseconds.
+    that may count, in microseconds. Labels of another kind have their own column too.
     """
     members = pl.concat(
         pl.DataFrame({"subject_id": store.subject_ids[store.members(name)]}).with_columns(split=pl.lit(name))
@@ -29,15 +30,15 @@ def list_rows(store: EventStore, labels: Path | None, splits: Sequence[str] | No
         rows, clocks = _whole_records(store), set(store.clocks)
     else:
         kept = members["subject_id"].to_numpy() if splits else store.subject_ids
-        files = [path for path in _label_files(labels) if not _is_aside(path, labels, splits, kept, notes)]
-        rows, clocks = _label_rows(labels, files, store, kept)
+        files = [path for path in find_label_files(labels) if not _is_aside(path, labels, splits, kept, notes)]
+        rows, clocks = _label_rows(labels, files, store, kept, notes)
         if DATES in store.clocks and clocks != {DATES}:
             notes.append(
                 f"{store.clocks[DATES]} has dates but the labels have times of day, so an event counts only once its "
                 "day is over"
             )
     rows = rows.join(members, on="subject_id", how="inner" if splits else "left")
-    rows = rows.sort("subject_id", "prediction_time", "boolean_value")
+    rows = rows.sort("subject_id", "prediction_time", *(name for name in VALUE_TYPES if name in rows.columns))
     return rows.with_columns(_as_times(pl.col("prediction_time"), clocks)), notes
 
 
@@ -48,12 +49,6 @@ def _whole_records(store: EventStore) -> pl.DataFrame:
     return rows.with_columns(
         prediction_time=pl.col("until").replace(STATIC, None), boolean_value=pl.lit(None, pl.Boolean)
     )
-
-
-def _label_files(labels: Path) -> list[Path]:
-    if not labels.exists():
-        raise FileNotFoundError(f"The labels {labels} do not exist.")
-    return [labels] if labels.is_file() else find_parquet(labels)
 
 
 def _is_aside(path: Path, labels: Path, splits: Sequence[str] | None, kept: np.ndarray, notes: list[str]) -> bool:
@@ -68,13 +63,20 @@ def _is_aside(path: Path, labels: Path, splits: Sequence[str] | None, kept: np.n
         return True
 
 
-def _label_rows(labels: Path, files: list[Path], store: EventStore, kept: np.ndarray) -> tuple[pl.DataFrame, set[str]]:
+def _label_rows(
+    labels: Path, files: list[Path], store: EventStore, kept: np.ndarray, notes: list[str]
+) -> tuple[pl.DataFrame, set[str]]:
     tables, clocks = [], set()
+    file_of_kind: dict[str, Path] = {}
     # Events may be withheld from a split that is not asked for.
     known = store.subject_ids[store.has_events() | ~np.isin(store.subject_ids, kept)]
     for path in files:
-        if (table := read_labels(path)) is None or (clock := clock_of(path, "prediction_time")) is None:
+        if (file := read_labels(path)) is None:
             continue
+        table, clock = file.table, file.clock
+        if len(file.filled) > 1 and file.filled[0] not in file_of_kind:
+            notes.append(f"{path} has values in {' and '.join(file.filled)}. The first is taken for the label")
+        file_of_kind |= dict.fromkeys(file.filled[:1], path)
         if len(unknown := np.setdiff1d(table["subject_id"].to_numpy(), known)):
             raise ValueError(
                 f"{path} has labels for {len(unknown):,} subjects that have no row in the MEDS folder's data, such as "
@@ -83,8 +85,13 @@ def _label_rows(labels: Path, files: list[Path], store: EventStore, kept: np.nda
         tables.append(table.with_columns(until=_last_visible(path, clock, store), file=pl.lit(str(path))))
         clocks.add(clock)
     if not tables:
-        raise ValueError(f"There are no labels in {labels}: no .parquet file, or only empty ones.")
-    rows, key = pl.concat(tables), ["subject_id", "prediction_time"]
+        raise ValueError(f"There are no labels in {labels}: no .parquet or .csv file, or only empty ones.")
+    if len(file_of_kind) > 1:
+        kinds = " but ".join(f"{path} has `{kind}`" for kind, path in file_of_kind.items())
+        raise ValueError(f"{kinds}. Give the folder of one task.")
+    rows, key = pl.concat(tables, how="diagonal_relaxed"), ["subject_id", "prediction_time"]
+    if BOOLEAN not in rows.columns:
+        rows = rows.with_columns(pl.lit(None, pl.Boolean).alias(BOOLEAN))
     shared = rows.unique([*key, "file"]).filter(pl.struct(key).is_duplicated()).sort(*key, "file")
     if shared.height:
         raise ValueError(

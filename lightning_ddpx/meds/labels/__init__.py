@@ -1,0 +1,1 @@
+"""From a task's label files to the rows that are encoded."""

@@ -1,0 +1,1 @@
+"""From embeddings and labels to a calibrated model, and its scores beside baselines."""
