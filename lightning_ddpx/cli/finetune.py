@@ -38,10 +38,11 @@ def finetune(settings: dict[str, Any], given: Given) -> None:
         job = prepare_encoding(settings, given, splits_to_use(plan.held_out))
         task = Task(job.windows.table, job.windows.label_column, splits_to_use(plan.held_out), job.labels)
         loading = {"batch_size": data["batch_size"], "num_workers": data["num_workers"], "seed": settings["seed"]}
-        record = {"config": job.settings, "identity": job.identity()}
+        identity = job.identity()
+        record = {"config": job.settings, "identity": identity}
         module = FinetuningModule(job.encoders["pretrained"], job.windows, task, plan, **loading, record=record)
         check_limits(job.trainer, *module.batch_counts())
-        state = _find_state(job.settings, job.identity(), given.typed)
+        state = _find_state(job.settings, identity, given.typed)
     report = job.begin()
     choice = _train(job, module, state)
     job.encoders["finetuned"] = module.best.encoder

@@ -48,11 +48,11 @@ def predict(settings: dict[str, Any], given: Given) -> None:
         has_label = table[head.target.column].is_not_null()
         if missing := (~has_label).sum():
             report["warnings"].append(f"{missing:,} rows have no label. They have predictions, but are not scored.")
-        report["warnings"] += check_counts(table.filter(has_label), head.target, split)
-        scored = outputs[has_label.to_numpy()]
+        labelled, scored = table.filter(has_label), outputs[has_label.to_numpy()]
+        report["warnings"] += check_counts(labelled, head.target, split)
         name = "finetuned" if origin["stage"]["name"] == FINETUNING else "probe"
         models = {name: [scored], "constant": [np.tile(origin["constant"], (len(scored), 1))]}
-        results = scoring.score(head.target, table.filter(has_label), models)
+        results = scoring.score(head.target, labelled, models)
         ours, constant = ({"split": split, "labels": origin["rows"], **result} for result in results)
         report |= {"results": [ours], "constant": [constant]}
         print_scores(report, optimistic=False)

@@ -8,6 +8,7 @@ import numpy as np
 
 from lightning_ddpx.meds.checks import check_integer
 from lightning_ddpx.meds.cohort import Record
+from lightning_ddpx.meds.samples import first_few
 from lightning_ddpx.meds.views import MICROSECONDS_PER_HOUR, Views
 from lightning_ddpx.meds.vocabulary import Vocabulary
 
@@ -65,10 +66,9 @@ class AroundCode(Views):
     def warnings(self) -> list[str]:
         if self._matched == [self.code.pattern]:
             return []
-        shown = ", ".join(map(repr, self._matched[:_SHOWN_CODES]))
-        more = ", ..." if len(self._matched) > _SHOWN_CODES else ""
+        shown = first_few([repr(code) for code in self._matched], _SHOWN_CODES)
         return [
-            f"The index pattern {self.code.pattern!r} matches {len(self._matched):,} of the codes: {shown}{more}."
+            f"The index pattern {self.code.pattern!r} matches {len(self._matched):,} of the codes: {shown}."
             + self._exact_hint
         ]
 

@@ -1,12 +1,12 @@
 """Signs that a folder's events are not what a model was trained on, or that some of them go unread."""
 
-import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 import polars as pl
 
 from lightning_ddpx.meds.cohort import Cohort
+from lightning_ddpx.meds.samples import even_sample, first_few
 from lightning_ddpx.meds.vocabulary import BIRTH, describe_difference, mark
 
 Members = Sequence[tuple[int, int | None]]
@@ -38,7 +38,7 @@ def check_events(cohort: Cohort, subjects: Mapping[str, Members]) -> list[str]:
     usual = _usual_values(cohort)
     for group, members in subjects.items():
         if members:
-            warnings += _check_group(cohort, group, _sample(members), usual)
+            warnings += _check_group(cohort, group, even_sample(members, _SAMPLED_SUBJECTS), usual)
     return warnings
 
 
@@ -59,7 +59,7 @@ def _check_group(cohort: Cohort, group: str, members: Members, usual: Mapping[in
     if far := _far_codes(cohort, members, usual):
         warnings.append(
             f"In {group}, values lie far from those of training, as with other units, for {len(far):,} of the codes: "
-            f"{'; '.join(far[:_SHOWN_CODES])}{'; ...' if len(far) > _SHOWN_CODES else ''}."
+            f"{first_few(far, _SHOWN_CODES, '; ')}."
         )
     return warnings
 
@@ -90,7 +90,8 @@ def _usual_values(cohort: Cohort) -> dict[int, tuple[float, float]]:
     store = cohort.store
     if not store.counts[0].any() or describe_difference(store.fit_vocabulary(), cohort.vocabulary):
         return {}
-    means, value = _means(cohort, _sample([(subject, None) for subject in store.members("train")])), pl.col("value")
+    sample = even_sample(store.members("train"), _SAMPLED_SUBJECTS)
+    means, value = _means(cohort, [(subject, None) for subject in sample]), pl.col("value")
     ranges = means.group_by("code").agg(low=value.quantile(0.05), high=value.quantile(0.95))
     return {code: (low, high) for code, low, high in ranges.iter_rows()}
 
@@ -105,7 +106,3 @@ def _means(cohort: Cohort, members: Members) -> pl.DataFrame:
         codes.append(distinct)
         means.append(np.bincount(slot, record.value[valued]) / counts)
     return pl.DataFrame({"code": np.concatenate(codes), "value": np.concatenate(means)})
-
-
-def _sample(members: Members) -> Members:
-    return members[:: math.ceil(len(members) / _SAMPLED_SUBJECTS)]

@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_ddpx.meds.prepare import STATIC
+from lightning_ddpx.meds.prepare import MICROSECONDS_PER_DAY, STATIC
 from lightning_ddpx.meds.views import View
-
-_MICROSECONDS_PER_DAY = 86_400_000_000
 
 
 @dataclass(kw_only=True)
@@ -65,8 +63,8 @@ def collate(views: Sequence[View]) -> EventBatch:
         code=torch.from_numpy(code),
         numeric_value=torch.from_numpy(np.where(has_value, value, np.float32(0))),
         numeric_value_mask=torch.from_numpy(has_value),
-        time_delta_days=torch.from_numpy((delta / _MICROSECONDS_PER_DAY).astype(np.float32)),
-        days_to_end=torch.from_numpy((to_end / _MICROSECONDS_PER_DAY).astype(np.float32)),
+        time_delta_days=torch.from_numpy((delta / MICROSECONDS_PER_DAY).astype(np.float32)),
+        days_to_end=torch.from_numpy((to_end / MICROSECONDS_PER_DAY).astype(np.float32)),
         static_mask=torch.from_numpy(~timed & (code != 0)),
         age_mask=torch.from_numpy(is_age),
     )

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lightning_ddpx.meds.cache import EventStore
-from lightning_ddpx.meds.prepare import STATIC
+from lightning_ddpx.meds.prepare import MICROSECONDS_PER_DAY, STATIC
 from lightning_ddpx.meds.vocabulary import BIRTH, Vocabulary, mark
 
 _Z_LIMIT = 4.0
-_MICROSECONDS_PER_YEAR = 365.25 * 86_400_000_000
+_MICROSECONDS_PER_YEAR = 365.25 * MICROSECONDS_PER_DAY
 # Fixed, so that an age means the same in every cohort.
 _MEAN_AGE_YEARS, _AGE_DEVIATION_YEARS = 50, 20
 

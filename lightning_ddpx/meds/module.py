@@ -66,10 +66,11 @@ class MEDSContrastiveModule(ContrastiveModule):
         super().setup(stage)
         # Lightning converts the module only after it has loaded a checkpoint, which rounds float64 weights to float32.
         self.trainer.precision_plugin.convert_module(self)
-        theirs = getattr(getattr(self.trainer, "datamodule", None), "vocabulary", self.vocabulary)
+        data = getattr(self.trainer, "datamodule", None)
+        theirs = getattr(data, "vocabulary", self.vocabulary)
         if difference := describe_difference(theirs, self.vocabulary):
             raise ValueError(f"The data module's vocabulary is not the model's: {difference}.")
-        if isinstance(data := getattr(self.trainer, "datamodule", None), MEDSDataModule):
+        if isinstance(data, MEDSDataModule):
             data.match_age(self.vocabulary.has_age)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

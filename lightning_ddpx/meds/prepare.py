@@ -16,6 +16,7 @@ from lightning_ddpx.meds.reader import clock_of, count_text_values, has_zone, la
 from lightning_ddpx.meds.subjects import SPLITS, list_subjects
 from lightning_ddpx.meds.vocabulary import winsorised_moments
 
+MICROSECONDS_PER_DAY = 86_400_000_000
 STATIC = np.iinfo(np.int64).min
 """The time of a static event, which sorts before every real one."""
 

@@ -4,11 +4,11 @@ import numpy as np
 import polars as pl
 
 from lightning_ddpx.meds.cohort import Cohort
-from lightning_ddpx.meds.prepare import STATIC
+from lightning_ddpx.meds.prepare import MICROSECONDS_PER_DAY, STATIC
 from lightning_ddpx.meds.vocabulary import BIRTH, DEATH, mark
 
 _NEVER = np.iinfo(np.int64).max
-_YEAR = 365 * 86_400_000_000
+_YEAR = 365 * MICROSECONDS_PER_DAY
 
 
 def check_times(cohort: Cohort, table: pl.DataFrame, subjects: np.ndarray, until: np.ndarray) -> list[str]:

@@ -8,11 +8,9 @@ import polars as pl
 
 from lightning_ddpx.meds.cache import EventStore
 from lightning_ddpx.meds.labels.files import BOOLEAN, VALUE_TYPES, find_label_files, read_labels, read_subjects
-from lightning_ddpx.meds.prepare import STATIC
+from lightning_ddpx.meds.prepare import MICROSECONDS_PER_DAY, STATIC
 from lightning_ddpx.meds.reader import DATES, has_zone
 from lightning_ddpx.meds.subjects import FOLDER_NAMES, SPLITS
-
-_MICROSECONDS_PER_DAY = 86_400_000_000
 
 
 def list_rows(store: EventStore, labels: Path | None, splits: Sequence[str] | None) -> tuple[pl.DataFrame, list[str]]:
@@ -111,7 +109,7 @@ def _last_visible(path: Path, clock: str, store: EventStore) -> pl.Expr:
             )
     time = pl.col("prediction_time")
     if DATES in store.clocks and clock != DATES:  # a dated event may have happened at any hour of its day
-        return (time + 1) // _MICROSECONDS_PER_DAY * _MICROSECONDS_PER_DAY - 1
+        return (time + 1) // MICROSECONDS_PER_DAY * MICROSECONDS_PER_DAY - 1
     return time
 
 

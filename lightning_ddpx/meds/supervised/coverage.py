@@ -1,10 +1,10 @@
 """Whether a cohort has the codes that a model has learned to rely on."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
+from lightning_ddpx.meds.samples import even_sample, first_few
 from lightning_ddpx.meds.windows import LabelWindows
 
 _SAMPLED_ROWS, _FEWEST_ROWS = 1000, 20
@@ -24,11 +24,11 @@ def check_coverage(windows: LabelWindows, common: Sequence[str]) -> list[str]:
     shares = _shares(windows, np.arange(len(windows)))
     if not (absent := [code for code in common if shares[code] < _RARE]):
         return []
-    shown = ", ".join(map(repr, absent[:_SHOWN_CODES])) + (", ..." if len(absent) > _SHOWN_CODES else "")
+    shown = first_few([repr(code) for code in absent], _SHOWN_CODES)
     return [f"Almost no row has {len(absent):,} of the {len(common):,} codes that most train rows had: {shown}."]
 
 
 def _shares(windows: LabelWindows, rows: np.ndarray) -> dict[str, float]:
-    vocabulary, sample = windows.cohort.vocabulary, rows[:: math.ceil(len(rows) / _SAMPLED_ROWS)]
+    vocabulary, sample = windows.cohort.vocabulary, even_sample(rows, _SAMPLED_ROWS)
     present = np.concatenate([np.unique(windows.record(row).code) for row in sample])
     return dict(zip(vocabulary.codes, np.bincount(present, minlength=len(vocabulary))[1:] / len(sample), strict=True))

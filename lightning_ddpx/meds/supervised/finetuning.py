@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from lightning_ddpx.meds.batch import collate
 from lightning_ddpx.meds.checks import check_fraction, check_integer
 from lightning_ddpx.meds.pairs import global_batch_loader
+from lightning_ddpx.meds.samples import even_sample
 from lightning_ddpx.meds.supervised.batches import LabelledBatches, NoisyBatches
 from lightning_ddpx.meds.supervised.network import Network
 from lightning_ddpx.meds.supervised.task import Task
@@ -78,7 +79,7 @@ class FinetuningModule(LightningModule):
         self.plan, self.batch_size, self.num_workers, self.seed = plan, batch_size, num_workers, seed
         self.record = dict(record)
         (self.used,) = task.subsets(plan.fraction, 1, seed)
-        sample = collate([windows[row][1] for row in self.used[:: math.ceil(len(self.used) / _SAMPLED_ROWS)]])
+        sample = collate([windows[row][1] for row in even_sample(self.used, _SAMPLED_ROWS)])
         self.trained = Network(encoder, task, self.used, sample)
         self.averaged, self.best = (copy.deepcopy(self.trained).requires_grad_(False) for _ in range(2))
         self.history: list[dict[str, float]] = []
